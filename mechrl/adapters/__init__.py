@@ -1,0 +1,1 @@
+"""Agents from other libraries. Each file imports its library when it is first used."""

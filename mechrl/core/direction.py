@@ -1,0 +1,54 @@
+"""Vectors and subspaces at a site."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechrl.core.files import Stored
+
+
+@dataclass(frozen=True, eq=False)
+class Direction(Stored):
+    """An orthonormal basis at a site: one vector, or several that span a subspace.
+
+    `spread` is the root-mean-square distance of the site's activations from their mean. It is the
+    unit of steering strength, so a strength means the same at every site and for every direction.
+    """
+
+    site: str
+    basis: Float[Tensor, "rank *site"]
+    spread: float = 1.0
+
+    def __post_init__(self) -> None:
+        flat = self.basis.detach().flatten(1).double()
+        if not flat.isfinite().all() or torch.linalg.matrix_rank(flat) < len(flat):
+            raise ValueError(
+                f"A direction at {self.site!r} needs finite, non-zero, independent vectors."
+            )
+        orthonormal, triangle = torch.linalg.qr(flat.T)
+        # QR may flip a vector, and the sign says which way to steer.
+        oriented = (orthonormal * triangle.diagonal().sign()).T
+        dtype = self.basis.dtype if self.basis.is_floating_point() else torch.get_default_dtype()
+        object.__setattr__(self, "basis", oriented.reshape(self.basis.shape).to(dtype))
+
+    @classmethod
+    def along(cls, site: str, vector: Float[Tensor, "*site"], spread: float = 1.0) -> "Direction":
+        return cls(site, vector[None], spread)
+
+    @property
+    def vector(self) -> Float[Tensor, "*site"]:
+        """The unit vector."""
+        if len(self.basis) > 1:
+            raise ValueError(f"This is a subspace of rank {len(self.basis)}, not one vector.")
+        return self.basis[0]
+
+    def coordinates(self, rows: Float[Tensor, "batch *site"]) -> Float[Tensor, "batch rank"]:
+        basis = self.basis.flatten(1).to(rows.device)
+        return rows.flatten(1).to(basis.dtype) @ basis.T
+
+    def random(self, seed: int) -> "Direction":
+        """A control: a uniformly random direction with the same site, rank and spread."""
+        generator = torch.Generator().manual_seed(seed)
+        return replace(self, basis=torch.randn(self.basis.shape, generator=generator))

@@ -1,0 +1,52 @@
+"""95% intervals that treat the episode, not the step, as the independent sample."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval, which is NaN where there is only one sample."""
+
+    mean: float
+    low: float
+    high: float
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+    def __format__(self, spec: str) -> str:
+        mean, low, high = (format(number, spec or ".3g") for number in self)
+        return mean if math.isnan(self.low) else f"{mean} (95% interval {low} to {high})"
+
+    def __str__(self) -> str:
+        return format(self)
+
+
+def mean_estimate(samples: Float[Tensor, " episode"]) -> Estimate:
+    """Student's t interval for the mean."""
+    sums = torch.stack([samples.double(), torch.ones_like(samples).double()], dim=1)
+    return Estimate(*(float(x) for x in jackknife(sums, lambda s: s[..., 0] / s[..., 1])))
+
+
+def jackknife(
+    sums: Float[Tensor, "episode *sums"], statistic: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A statistic of the sums over all episodes, and its interval from leaving out each in turn.
+
+    `statistic` must accept extra leading axes. For a mean this is exactly Student's t interval.
+    """
+    from scipy.special import stdtrit
+
+    count, total = len(sums), sums.sum(0)
+    whole = statistic(total)
+    if count < 2:
+        return whole, whole * math.nan, whole * math.nan
+    variance = (count - 1) * statistic(total - sums).var(dim=0, correction=0)
+    margin = float(stdtrit(count - 1, 0.975)) * variance.sqrt()
+    return whole, whole - margin, whole + margin

@@ -1,0 +1,138 @@
+"""A surveyed module that can be run with a function at any of its sites."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+from mechrl.core import tree
+from mechrl.core.convention import learn_convention
+from mechrl.core.inputs import Inputs
+from mechrl.core.output import Output
+from mechrl.core.sites import Place, SiteInfo
+from mechrl.core.step import Step, forked_random_state, swapped_weights
+from mechrl.core.survey import RECURRENT_KINDS, survey
+from mechrl.core.tap import Tap
+from mechrl.core.tree import Tree
+
+Visitor: TypeAlias = Callable[[Shaped[Tensor, "batch *site"]], Shaped[Tensor, "batch *site"]]
+
+
+class Network:
+    """Hooks and a full forward pass: the definition of the right answer for every method.
+
+    `example` is one row, with the initial state. Where `batched` is false, `run` takes one row.
+    """
+
+    def __init__(self, step: Step, example: Inputs) -> None:
+        self.step, self.batched = learn_convention(step, example)
+        self.example = example
+        self.sites = survey(self.step, example, self.batched)
+        self._row_shapes = self._find_row_shapes()
+        self._is_memory: dict[str, bool] = {}
+
+    @property
+    def recurrent(self) -> bool:
+        return self.example.state is not None
+
+    def run(self, obs: Tree, state: Tree, visitors: Mapping[str, Visitor]) -> Output:
+        """One step. Each visitor sees its site batch first, and returns it or a new tensor."""
+        batch = tree.row_count(obs)
+        output = self._run(obs, state, visitors, batch)
+
+        def restore_batch_axis(part: Tensor, shape: torch.Size) -> Tensor:
+            # A bare .squeeze() drops a batch of one, and a value often has an axis too many.
+            return part if part.shape == (batch, *shape) else part.reshape(batch, *shape)
+
+        parts = output.parts()
+        std = parts.pop("std", None)
+        parts = tree.map_leaves(restore_batch_axis, parts, self._row_shapes)
+        if std is not None:  # It is often one vector for all rows.
+            parts["std"] = std.expand_as(parts.get("mean", parts.get("action")))
+        return Output(**parts)
+
+    def _run(self, obs: Tree, state: Tree, visitors: Mapping[str, Visitor], batch: int) -> Output:
+        infos = [self.sites.info(name) for name in visitors]
+        wanted = {info.place: (info, fn) for info, fn in zip(infos, visitors.values(), strict=True)}
+
+        def visit(place: Place, raw: Tensor, *_: object) -> Tensor:
+            if place not in wanted:
+                return raw
+            info, visitor = wanted[place]
+            rows = info.to_rows(raw, batch)
+            visited = visitor(rows)
+            return raw if visited is rows else info.from_rows(visited, raw.shape)
+
+        tap = Tap(self.step.modules, visit)
+        modules = {info.module for info in infos if info.module is not None}
+        scopes = {info.place.name.rpartition(".")[0] for info in infos if _is_operation(info)}
+        output = self.step.run(obs, state, tap, modules, scopes)
+        for info in infos:
+            if tap.calls[info.place.name] != info.calls:
+                raise RuntimeError(
+                    f"The site {info.name!r} fired {tap.calls[info.place.name]} time(s) on this "
+                    f"input, but {info.calls} on the example: the network branches on its data. "
+                    "Use a site outside the branch."
+                )
+        return output
+
+    def _find_row_shapes(self) -> Tree:
+        batch = 2 if self.batched else 1
+        rows = self.example[[0] * batch]
+        parts = self._run(rows.obs, rows.state, {}, batch).parts()
+        shapes = tree.map_leaves(
+            lambda x: x.shape[1:] if x.shape[:1] == (batch,) else x.shape, parts
+        )
+        if "value" in parts and parts["value"].numel() == batch:
+            shapes["value"] = torch.Size()
+        if "state" in parts:
+            shapes["state"] = tree.map_leaves(lambda leaf: leaf.shape[1:], rows.state)
+        return shapes
+
+    def is_memory(self, name: str) -> bool:
+        """Whether the site is part of a recurrent layer, or is stored as it is in the next state."""
+        if name not in self._is_memory:
+            info = self.sites.info(name)
+            self._is_memory[name] = (
+                self.recurrent
+                and info.kind != "input"
+                and (info.kind in {"gate", *RECURRENT_KINDS} or self._shows_in_state(info))
+            )
+        return self._is_memory[name]
+
+    def _shows_in_state(self, info: SiteInfo) -> bool:
+        marker = torch.rand(1, *info.shape, generator=torch.Generator().manual_seed(0))
+
+        def mark(rows: Tensor) -> Tensor:
+            return marker.to(rows, copy=True) if rows.is_floating_point() else rows
+
+        state = self.run(self.example.obs, self.example.state, {info.name: mark}).state
+        stored = [leaf.cpu() for leaf in tree.leaves(state) if leaf.is_floating_point()]
+        return any(torch.isin(marker.to(leaf), leaf).all() for leaf in stored)
+
+    def untrained(self, seed: int) -> "Network":
+        """The same network with fresh weights. The user's module keeps its own."""
+        module = self.step.module
+        trained = dict(module.named_parameters()) | dict(module.named_buffers())
+        weights = {name: tensor.detach().clone() for name, tensor in trained.items()}
+        with forked_random_state(self.step.device), torch.no_grad():
+            torch.manual_seed(seed)
+            # A bare parameter has no initialiser to call; shuffling keeps only its scale.
+            for name, _ in module.named_parameters():
+                flat = weights[name].flatten()
+                weights[name] = flat[torch.randperm(len(flat))].view_as(weights[name])
+            with swapped_weights(module, weights):
+                for layer in module.modules():
+                    for initialiser in ("reset_parameters", "_reset_parameters"):
+                        getattr(layer, initialiser, lambda: None)()
+        fresh = copy.copy(self)
+        fresh.step = replace(self.step, weights=weights)
+        return fresh
+
+
+def _is_operation(info: SiteInfo) -> bool:
+    return info.module is None and info.kind != "input"

@@ -1,0 +1,140 @@
+"""Calling a user's module as a pure step, and leaving it as it was."""
+
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.nn.utils.stateless import _reparametrize_module
+
+from mechrl.core import tree
+from mechrl.core.output import Output, read_output
+from mechrl.core.tap import Tap
+from mechrl.core.tree import Tree
+
+# A step borrows the module's flags and some of torch's global ones, so steps take turns.
+_ONE_STEP_AT_A_TIME = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One way of calling a module: `call(obs)`, or `call(obs, state)` where there is state.
+
+    `state_axis` is where the module wants the batch in its state. `weights`, if given, stand in for
+    the module's own during the call.
+    """
+
+    module: nn.Module
+    call: Callable[..., Any]
+    outputs: Sequence[str | None] | None = None
+    state_axis: int = 0
+    draws_random_numbers: bool = True
+    weights: Mapping[str, Tensor] | None = None
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """Each name that a module is registered under, to the first of them."""
+        first: dict[nn.Module, str] = {}
+        return {
+            _public_name(name): first.setdefault(module, _public_name(name))
+            for name, module in self._registered(remove_duplicate=False)
+        }
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        """The submodules whose outputs can be sites."""
+        return {_public_name(name): module for name, module in self._registered(True)}
+
+    @cached_property
+    def _all_modules(self) -> list[nn.Module]:
+        return list(self.module.modules())
+
+    def _registered(self, remove_duplicate: bool) -> Iterator[tuple[str, nn.Module]]:
+        for name, module in self.module.named_modules(remove_duplicate=remove_duplicate):
+            # torch.compile's wrapper and the module inside it are one site.
+            if _public_name(name) and "_orig_mod" not in module._modules:
+                yield name, module
+
+    @property
+    def device(self) -> torch.device:
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+    def run(
+        self,
+        obs: Tree,
+        state: Tree,
+        tap: Tap,
+        modules: Collection[str] = (),
+        operations: Collection[str] = (),
+    ) -> Output:
+        """One forward pass, with `tap` attached to the given modules and scopes."""
+
+        def enter(name: str, leaf: Tensor) -> Tensor:
+            # The clone protects the caller from a network that scales its input in place.
+            return tap.offer(name, leaf.clone(), "input")
+
+        needs_grad = any(leaf.requires_grad for leaf in tree.leaves((obs, state)))
+        with self._borrowed(needs_grad and torch.is_grad_enabled()):
+            arguments = [tree.map_named(enter, "obs", obs)]
+            if state is not None:
+                arguments.append(_move(tree.map_named(enter, "state", state), 0, self.state_axis))
+            with tap.attached(modules, operations):
+                returned = self.call(*arguments)
+            output = read_output(returned, self.outputs)
+            return replace(output, state=_move(output.state, self.state_axis, 0))
+
+    @contextmanager
+    def _borrowed(self, grad: bool) -> Iterator[None]:
+        with _ONE_STEP_AT_A_TIME, ExitStack() as stack:
+            for module in self._all_modules:
+                if module.training:
+                    stack.callback(setattr, module, "training", True)
+                    module.training = False
+            # The fast path skips hooks and treats padding differently from the path that has them.
+            mha = torch.backends.mha
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+            # Validation branches on the data, and a NaN is reported later with its step.
+            stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+            Distribution.set_default_validate_args(False)
+            if (
+                "torch._dynamo" in sys.modules
+            ):  # Compiled code ignores hooks added after its first call.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self.draws_random_numbers:
+                stack.enter_context(forked_random_state(self.device))
+            if self.weights is not None:
+                stack.enter_context(swapped_weights(self.module, self.weights))
+            if torch.is_inference_mode_enabled():  # Its tensors refuse later edits and gradients.
+                stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(grad))
+            yield
+
+
+def forked_random_state(device: torch.device) -> Any:
+    """A context that puts torch's global random state back afterwards."""
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
+def swapped_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> Any:
+    """A context in which `module` computes with `weights`. It is what functional_call uses."""
+    return _reparametrize_module(module, dict(weights), tie_weights=True)
+
+
+def _public_name(name: str) -> str:
+    name = ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return f"net.{name}" if name.split(".")[0] in ("obs", "state") else name
+
+
+def _move(state: Tree, source: int, destination: int) -> Tree:
+    if source == destination:
+        return state
+    return tree.map_leaves(lambda leaf: leaf.movedim(source, destination).contiguous(), state)
