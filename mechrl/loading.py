@@ -64,7 +64,8 @@ def _wrapper_for(policy: Any, options: dict[str, Any]) -> Callable[..., Agent]:
     for kind in type(policy).__mro__:
         if kind.__name__ in ADAPTERS:
             return _adapter(ADAPTERS[kind.__name__]).wrap
-    if isinstance(policy, nn.Module) and type(policy).forward is nn.Module.forward:
+    has_no_forward = getattr(getattr(policy, "forward", None), "__func__", 0) is nn.Module.forward
+    if has_no_forward:
         return _adapter("cleanrl").wrap
     return wrap_module
 

@@ -1,0 +1,1 @@
+"""Playing agents in environments: recording, storage, evaluation and concept labels."""

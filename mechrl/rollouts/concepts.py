@@ -1,0 +1,93 @@
+"""Labels for the steps of a rollout. A label that does not exist at some step is NaN."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+
+from mechrl.core import tree
+from mechrl.core.inputs import wants_second_argument
+from mechrl.core.tree import Tree
+from mechrl.rollouts.environments import Env
+from mechrl.rollouts.games import OBSERVATION_NAMES, ready_made_labels
+
+Labeller: TypeAlias = Callable[[Env, Mapping[str, Any]], Mapping[str, Any]]
+ConceptSource: TypeAlias = (
+    Callable[..., Mapping[str, Any]] | Mapping[str, Callable[..., Any]] | None
+)
+
+# Beyond this a vector is a flattened picture or memory dump, not a list of concepts.
+MAX_OBSERVATION_ENTRIES = 64
+
+
+def make_labeller(env: Env, concepts: ConceptSource) -> Labeller | None:
+    """The game's ready-made labels and the user's, whose functions take `(env)` or `(env, info)`."""
+    labellers = [] if (ready_made := ready_made_labels(env)) is None else [with_info(ready_made)]
+    if isinstance(concepts, Mapping):
+        readers = {name: with_info(read) for name, read in concepts.items()}
+        labellers.append(
+            lambda env, info: {name: read(env, info) for name, read in readers.items()}
+        )
+    elif concepts is not None:
+        labellers.append(with_info(concepts))
+    if len(labellers) < 2:
+        return labellers[0] if labellers else None
+    return lambda env, info: {**labellers[0](env, info), **labellers[1](env, info)}
+
+
+def with_info(read: Callable[..., Any]) -> Callable[[Env, Mapping[str, Any]], Any]:
+    if not callable(read):
+        raise TypeError(f"A concept is a function of (env) or (env, info), but got {read!r}.")
+    return read if wants_second_argument(read) else lambda env, _: read(env)
+
+
+def entry_names(obs: Tree, env_id: str) -> dict[str, tuple[str, int]]:
+    """A concept for each entry of the vectors in an observation: its leaf and its position there."""
+    names = {}
+    for leaf, values in tree.named_leaves("obs", obs).items():
+        if len(values.shape) == 2 and values.shape[1] <= MAX_OBSERVATION_ENTRIES:
+            known = OBSERVATION_NAMES.get(env_id.partition("-v")[0], ())
+            is_known = leaf == "obs" and len(known) == values.shape[1]
+            for entry in range(values.shape[1]):
+                names[known[entry] if is_known else f"{leaf}[{entry}]"] = (leaf, entry)
+    return names
+
+
+def sum_to_end(
+    values: Shaped[Tensor, " step"],
+    episode: Int[Tensor, " step"],
+    step: Int[Tensor, " step"],
+    ended: Bool[Tensor, " step"],
+) -> Float[Tensor, " step"]:
+    """The sum of `values` from each step to its episode's end; NaN if that end was not recorded."""
+    order = time_order(episode, step)
+    lengths = episode[order].unique_consecutive(return_counts=True)[1]
+    last = (lengths.cumsum(0) - 1).repeat_interleave(lengths)
+    ordered = values[order].double()
+    running = ordered.cumsum(0)
+    sums = (running[last] - running + ordered).masked_fill(~ended[order][last], torch.nan)
+    return torch.empty_like(sums).index_copy_(0, order, sums).float()
+
+
+def future(
+    values: Shaped[Tensor, "step *label"],
+    episode: Int[Tensor, " step"],
+    step: Int[Tensor, " step"],
+    ahead: int,
+) -> Float[Tensor, "step *label"]:
+    """Each row's value `ahead` steps later in its own episode; NaN where no row has that step."""
+    span = int(step.max()) + abs(ahead) + 1
+    keys = episode.unique(return_inverse=True)[1] * span + step
+    ordered, order = keys.sort()
+    found = torch.searchsorted(ordered, keys + ahead).clamp_max(len(keys) - 1)
+    later = values[order[found]].to(torch.promote_types(values.dtype, torch.float32))
+    later[ordered[found] != keys + ahead] = torch.nan
+    return later
+
+
+def time_order(episode: Int[Tensor, " step"], step: Int[Tensor, " step"]) -> Int[Tensor, " step"]:
+    """The rows sorted by episode, then by step."""
+    by_step = step.argsort(stable=True)
+    return by_step[episode[by_step].argsort(stable=True)]

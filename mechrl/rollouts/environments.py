@@ -1,0 +1,174 @@
+"""Opening environments, and checking that an agent fits one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import NormalizeObservation
+
+from mechrl.core.agent import Agent
+from mechrl.core.inputs import Inputs
+from mechrl.core.output import Output
+
+Env: TypeAlias = gym.Env[Any, Any]
+EnvSource: TypeAlias = str | Callable[[], Env] | Env | gym.vector.VectorEnv[Any, Any, Any] | None
+
+# Loading a ROM takes as long as hundreds of steps, so fewer Atari games run at once.
+ENVS_AT_ONCE, ATARI_ENVS_AT_ONCE = 32, 8
+
+
+def make_env(env_id: str, **options: Any) -> Env:
+    """`gymnasium.make`, with the Atari and MiniGrid ids registered."""
+    if env_id not in gym.registry:
+        import ale_py
+
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        if env_id.startswith(("MiniGrid-", "BabyAI-")):
+            import minigrid  # noqa: F401
+    try:
+        return gym.make(env_id, **options)
+    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
+        raise ValueError(f"Cannot make the environment {env_id!r}: {error}") from error
+
+
+def is_atari(env: Env) -> bool:
+    return hasattr(env.unwrapped, "ale")
+
+
+def env_name(env: Env) -> str:
+    spec = env.unwrapped.spec
+    return type(env.unwrapped).__name__ if spec is None else spec.id
+
+
+class EnvPool(ExitStack):
+    """Copies of one environment, opened as they are needed and closed on exit.
+
+    Each copy is reset and stepped on its own. Gymnasium's vector wrappers reset for you, which ties
+    an episode's seed to its slot and hides either its last observation or a step.
+    """
+
+    def __init__(self, agent: Agent, source: EnvSource, size: int | None) -> None:
+        super().__init__()
+        source = agent.env if source is None else source
+        self._given = _given_instances(source)
+        self._factory = None if self._given else _factory(agent, source)
+        self.envs: list[Env] = []
+        self.first = self[0]
+        usual = ATARI_ENVS_AT_ONCE if is_atari(self.first) else ENVS_AT_ONCE
+        self.size = min(size or usual, len(self._given)) if self._given else size or usual
+
+    def __getitem__(self, slot: int) -> Env:
+        if slot == len(self.envs):
+            env = self._given[slot] if self._factory is None else self._open(self._factory)
+            self._freeze_normalisation(env)
+            self.envs.append(env)
+        return self.envs[slot]
+
+    def _open(self, factory: Callable[[], Env]) -> Env:
+        env = factory()
+        if not isinstance(env, gym.Env):
+            raise TypeError(f"The factory must return one gymnasium.Env, but returned {env!r}.")
+        if any(env.unwrapped is other.unwrapped for other in self.envs):
+            raise ValueError(
+                "The factory returned the same environment twice, so episodes would trample on "
+                "each other. Make a new one in each call, or pass the environment itself."
+            )
+        self.callback(env.close)
+        return env
+
+    def _freeze_normalisation(self, env: Env) -> None:
+        for wrapper in _wrappers(env):
+            if isinstance(wrapper, NormalizeObservation) and wrapper.update_running_mean:
+                if wrapper.obs_rms.count < 1:
+                    raise ValueError(
+                        "The environment's NormalizeObservation has no statistics yet, so the agent "
+                        "would not see what it was trained on. Set its obs_rms to the training run's."
+                    )
+                wrapper.update_running_mean = False
+                self.callback(setattr, wrapper, "update_running_mean", True)
+
+
+def _wrappers(env: Env) -> Iterator[Env]:
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+
+
+def _given_instances(source: EnvSource) -> list[Env]:
+    if isinstance(source, gym.Env):
+        return [source]
+    if type(source) is gym.vector.SyncVectorEnv:
+        return list(source.envs)
+    return []
+
+
+def _factory(agent: Agent, source: Any) -> Callable[[], Env]:
+    if isinstance(source, str):
+        return lambda: (agent.make_env or make_env)(source)
+    if source is None:
+        raise ValueError(
+            f"{agent.name} has no environment of its own. Name one: an id or a factory."
+        )
+    if not callable(source):
+        raise TypeError(
+            f"Cannot seed each episode of a {type(source).__name__}. Pass an id, or a function that "
+            "makes one environment; mechrl runs many copies of it."
+        )
+    return source
+
+
+def action_mask(env: Env, info: Mapping[str, Any]) -> np.ndarray:
+    """The legal actions, by sb3-contrib's convention or by Gymnasium's."""
+    if env.has_wrapper_attr("action_masks"):
+        mask = env.get_wrapper_attr("action_masks")()
+    elif "action_mask" in info:
+        mask = info["action_mask"]
+    else:
+        raise ValueError(
+            f"The agent acts under an action mask, but {env_name(env)} has neither an "
+            "action_masks() method nor info['action_mask']."
+        )
+    return (np.concatenate(mask) if np.ndim(mask[0]) else np.asarray(mask)).astype(bool)
+
+
+def require_fit(agent: Agent, env: Env, read_first_inputs: Callable[[], Inputs]) -> None:
+    """Raise unless the agent can read this environment's observations and choose its actions."""
+    misfit = f"{agent.name} does not fit {env_name(env)}."
+    try:
+        inputs = agent.inputs(read_first_inputs())
+    except ValueError as error:
+        raise ValueError(f"{misfit} {error}") from error
+    output = agent.unedited().run(inputs)
+    if not _chooses_from(env.action_space, agent.actions.space, output):
+        raise ValueError(
+            f"{misfit} The environment's actions are {env.action_space}, but the agent "
+            f"{_describe_actions(agent.actions.space, output)}."
+        )
+
+
+def _chooses_from(space: spaces.Space[Any], own: spaces.Space[Any] | None, output: Output) -> bool:
+    if output.action is None or output.action[0].numel() != np.prod(space.shape or ()):
+        return False
+    if isinstance(space, spaces.Box):
+        return output.scores is None and output.action.is_floating_point()
+    if output.scores is None:
+        return not isinstance(own, spaces.Box) and bool((output.action % 1 == 0).all())
+    if isinstance(space, spaces.Discrete):
+        return bool(output.scores.shape[-1] == space.n)
+    return own is None or own == space
+
+
+def _describe_actions(own: spaces.Space[Any] | None, output: Output) -> str:
+    if own is not None:
+        return f"chooses from {own}"
+    if output.scores is not None:
+        return (
+            f"scores {output.scores.shape[-1]} discrete actions. If its output is something else, "
+            "say so with outputs= or action_space= in wrap()"
+        )
+    if output.action is None:
+        return "returns no action, logits or Q-values"
+    return f"returns actions of shape {tuple(output.action.shape[1:])}"

@@ -1,0 +1,195 @@
+"""Scoring agents by their return, on seeds that pair up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mechrl.core.actions import Act
+from mechrl.core.agent import Agent
+from mechrl.core.errors import require_positive
+from mechrl.core.intervals import Estimate, mean_estimate
+from mechrl.core.result import Result
+from mechrl.rollouts.environments import EnvPool, EnvSource, env_name
+from mechrl.rollouts.play import Player, act_name, progress_bar
+
+if TYPE_CHECKING:
+    import altair as alt
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation(Result):
+    """Each episode's undiscounted return and length. `cut` marks those stopped by `max_steps`."""
+
+    returns: Float[Tensor, " episode"]
+    lengths: Int[Tensor, " episode"]
+    cut: Bool[Tensor, " episode"]
+
+    @property
+    def values(self) -> Float[Tensor, " episode"]:
+        return self.returns
+
+    @property
+    def estimate(self) -> Estimate:
+        """The mean return and its interval."""
+        return mean_estimate(self.returns)
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        columns = {"return": self.returns, "length": self.lengths, "cut": self.cut}
+        frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+        return frame.reset_index(names="episode")
+
+    def plot(self) -> "alt.TopLevelMixin":
+        from mechrl.rollouts.charts import returns_chart
+
+        return returns_chart({str(self.settings.get("agent", "agent")): self})
+
+    def __repr__(self) -> str:
+        return f"Evaluation(return {self.estimate:.4g} over {_count(self.cut)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Result):
+    """Two agents on the same seeds. `values` is the second's return minus the first's."""
+
+    first: Evaluation
+    second: Evaluation
+
+    @property
+    def values(self) -> Float[Tensor, " episode"]:
+        return self.second.returns - self.first.returns
+
+    @property
+    def estimate(self) -> Estimate:
+        """The mean paired difference and its interval."""
+        return mean_estimate(self.values)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.estimate[1:]
+
+    @property
+    def cut(self) -> Bool[Tensor, " episode"]:
+        return self.first.cut | self.second.cut
+
+    def to_frame(self) -> "pd.DataFrame":
+        return self.first.to_frame()[["episode"]].assign(
+            first=self.first.returns.numpy(),
+            second=self.second.returns.numpy(),
+            difference=self.values.numpy(),
+            cut=self.cut.numpy(),
+        )
+
+    def plot(self) -> "alt.TopLevelMixin":
+        from mechrl.rollouts.charts import returns_chart
+
+        return returns_chart({"first": self.first, "second": self.second})
+
+    def __repr__(self) -> str:
+        return f"Comparison(second minus first {self.estimate:.4g} over {_count(self.cut)})"
+
+
+def evaluate(
+    agent: Agent,
+    env: EnvSource = None,
+    episodes: int = 30,
+    *,
+    seed: int = 0,
+    max_steps: int | None = None,
+    act: Act | None = None,
+    envs: int | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Play whole episodes and report their returns.
+
+    Args:
+        env: An id, a function that makes one environment, or None for the agent's own.
+        max_steps: Cut episodes at this length. Their returns count only the steps played.
+        act: "greedy", "sample" or a function; by default, the agent's usual way.
+        envs: How many episodes run at once. It changes the speed and not the episodes.
+    """
+    require_positive(episodes=episodes, max_steps=max_steps, envs=envs)
+    with EnvPool(agent, env, envs) as pool:
+        played = play_out(Player(agent, pool, seed, act), range(episodes), max_steps, progress)
+        settings = play_settings(agent, pool, seed, act, max_steps)
+    return Evaluation(played.returns, played.lengths, played.cut, settings=settings)
+
+
+def compare(
+    first: Agent,
+    second: Agent,
+    env: EnvSource = None,
+    episodes: int = 30,
+    *,
+    seed: int = 0,
+    max_steps: int | None = None,
+    act: Act | None = None,
+    envs: int | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Play two agents on the same seeds, for a paired interval. The options are `evaluate`'s."""
+    env = first.env if env is None else env
+    options: dict[str, Any] = {"max_steps": max_steps, "act": act, "envs": envs}
+    one, other = (
+        evaluate(agent, env, episodes, seed=seed, progress=progress, **options)
+        for agent in (first, second)
+    )
+    return Comparison(one, other, settings=one.settings)
+
+
+class Played(NamedTuple):
+    """Totals by episode. `measured` is the mean of the player's one label, where it has one."""
+
+    returns: Float[Tensor, " episode"]
+    lengths: Int[Tensor, " episode"]
+    cut: Bool[Tensor, " episode"]
+    measured: Float[Tensor, " episode"]
+
+
+def play_out(player: Player, keys: Sequence[int], max_steps: int | None, progress: bool) -> Played:
+    """Play one episode for each key. Equal keys give the same start and the same luck."""
+    returns, label_sums, label_counts = np.zeros((3, len(keys)))
+    lengths, cut = np.zeros(len(keys), dtype=np.int64), np.zeros(len(keys), dtype=bool)
+    waiting = list(enumerate(keys))[::-1]
+    with progress_bar(len(keys), "episode", "Playing", progress) as bar:
+        while waiting or player.running:
+            while waiting and player.has_room:
+                player.start(*waiting.pop())
+            episodes = list(player.running)
+            tick, indices = player.advance(episodes), [episode.index for episode in episodes]
+            returns[indices] += tick.rewards
+            if tick.labels:
+                labels = np.array([list(row.values()) for row in tick.labels], dtype=float).ravel()
+                label_sums[indices] += np.nan_to_num(labels)
+                label_counts[indices] += ~np.isnan(labels)
+            for episode in episodes:
+                if episode.ended or episode.step == max_steps:
+                    lengths[episode.index], cut[episode.index] = episode.step, not episode.ended
+                    player.stop(episode)
+                    bar.update()
+    with np.errstate(invalid="ignore"):  # An episode without a label has no mean.
+        return Played(*map(torch.from_numpy, (returns, lengths, cut, label_sums / label_counts)))
+
+
+def play_settings(
+    agent: Agent, pool: EnvPool, seed: int, act: Act | None, max_steps: int | None
+) -> dict[str, Any]:
+    return {
+        "agent": agent.name,
+        "edits": [repr(edit) for edit in agent.edits],
+        "env": env_name(pool.first),
+        "seed": int(seed),
+        "act": act_name(agent, act),
+        "max_steps": max_steps,
+    }
+
+
+def _count(cut: Tensor) -> str:
+    return f"{len(cut)} episodes" + (f", {int(cut.sum())} cut short" if cut.any() else "")

@@ -1,0 +1,228 @@
+"""The one loop in which agents meet environments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from jaxtyping import Bool, Float, Shaped
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from mechrl.core import tree
+from mechrl.core.actions import Act, Generators
+from mechrl.core.agent import Agent
+from mechrl.core.errors import DivergedError, UnknownNameError
+from mechrl.core.inputs import Inputs, as_tensor, wants_second_argument
+from mechrl.core.output import Output
+from mechrl.core.tree import Tree
+from mechrl.rollouts.concepts import Labeller
+from mechrl.rollouts.environments import Env, EnvPool, action_mask, require_fit
+
+
+@dataclass(eq=False)
+class Episode:
+    """An episode under way. `obs` and `info` are what the agent will act on next."""
+
+    index: int
+    slot: int
+    env: Env
+    generator: np.random.Generator
+    obs: Any
+    info: dict[str, Any]
+    step: int = 0
+    ended: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Tick:
+    """One step of several episodes. The labels describe the moment at which `inputs` was seen."""
+
+    inputs: Inputs
+    output: Output
+    actions: Shaped[Tensor, "batch *parts"]
+    rewards: Float[np.ndarray, " batch"]
+    terminated: Bool[np.ndarray, " batch"]
+    truncated: Bool[np.ndarray, " batch"]
+    labels: list[Mapping[str, Any]] = field(default_factory=list)
+
+
+class Player:
+    """Runs episodes side by side, with one forward pass for all of them at each step.
+
+    All randomness is keyed by the seed and the episode, so an episode is the same whatever runs
+    beside it.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        pool: EnvPool,
+        seed: int,
+        act: Act | None = None,
+        sites: Sequence[str] = (),
+        labeller: Labeller | None = None,
+    ) -> None:
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise ValueError(f"seed must be a whole number of at least 0, but got {seed!r}.")
+        self.agent, self.pool, self.seed = agent, pool, seed
+        self.sites, self.labeller = sites, labeller
+        self.running: list[Episode] = []
+        self._choose = _chooser(agent, agent.act if act is None else act)
+        self._states = agent.initial_state(pool.size)
+        self._free_slots = list(range(pool.size))[::-1]
+        self._fit_is_checked = False
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._free_slots)
+
+    def start(self, index: int, key: int | None = None) -> Episode:
+        """Begin episode `index`. Episodes given the same `key` get the same random numbers."""
+        slot = self._free_slots.pop()
+        sequence = np.random.SeedSequence(self.seed, spawn_key=(index if key is None else key,))
+        env_seed, space_seed, action_seed = (sequence.generate_state(3, np.uint64) >> 33).tolist()
+        env = self.pool[slot]
+        env.action_space.seed(space_seed)
+        episode = Episode(
+            index, slot, env, np.random.default_rng(action_seed), *env.reset(seed=env_seed)
+        )
+        self._write_states([slot], self.agent.initial_state(1))
+        if not self._fit_is_checked:
+            require_fit(self.agent, env, lambda: self._inputs([episode]))
+            self._fit_is_checked = True
+        self.running.append(episode)
+        return episode
+
+    def stop(self, episode: Episode) -> None:
+        self.running.remove(episode)
+        self._free_slots.append(episode.slot)
+
+    def advance(self, episodes: Sequence[Episode], forced: Tensor | None = None) -> Tick:
+        """Step `episodes` once, with the agent's actions or with `forced` ones."""
+        inputs = self._inputs(episodes)
+        output = self.agent.run(self.agent.inputs(inputs), self.sites)
+        _require_finite(inputs, output, episodes)
+        # The agent chooses even when overruled, so that its random numbers keep their place.
+        chosen = self._choose(output, [episode.generator for episode in episodes])
+        actions = _executable(chosen if forced is None else forced, self.pool.first, len(episodes))
+        labels = [_label(self.labeller, each) for each in episodes] if self.labeller else []
+        sent = _for_environment(actions, self.pool.first)
+        rewards, terminated, truncated = map(
+            np.array, zip(*map(_step, episodes, sent), strict=True)
+        )
+        self._remember(episodes, output.state, actions, rewards)
+        return Tick(inputs, output, actions, rewards, terminated, truncated, labels)
+
+    def _inputs(self, episodes: Sequence[Episode]) -> Inputs:
+        obs = _stack(self.agent.network.example.obs, [episode.obs for episode in episodes])
+        slots, steps, indices = torch.tensor([(e.slot, e.step, e.index) for e in episodes]).T
+        masks = [action_mask(e.env, e.info) for e in episodes] if self.agent.actions.masked else []
+        mask = torch.from_numpy(np.stack(masks)) if masks else None
+        return Inputs(obs, tree.take(self._states, slots), mask, steps, indices)
+
+    def _remember(
+        self, episodes: Sequence[Episode], state: Tree, actions: Tensor, rewards: np.ndarray
+    ) -> None:
+        if state is not None:
+            state = self.agent.after_step(state, actions, torch.from_numpy(rewards))
+            self._write_states([episode.slot for episode in episodes], state)
+
+    def _write_states(self, slots: list[int], state: Tree) -> None:
+        for held, new in zip(tree.leaves(self._states), tree.leaves(state), strict=True):
+            held[slots] = new.to(held.dtype)
+
+
+def progress_bar(total: int, unit: str, what: str, show: bool) -> "tqdm[Any]":
+    """A bar that appears in a terminal or a notebook once a job has taken a second."""
+    return tqdm(
+        total=total, unit=unit, desc=what, leave=False, delay=1, disable=None if show else True
+    )
+
+
+def act_name(agent: Agent, act: Act | None) -> str:
+    act = agent.act if act is None else act
+    return act if isinstance(act, str) else getattr(act, "__qualname__", type(act).__name__)
+
+
+def _chooser(agent: Agent, act: Act) -> Callable[[Output, Generators], Any]:
+    if callable(act):
+        return act if wants_second_argument(act) else lambda output, _: act(output)
+    if act not in ("greedy", "sample"):
+        raise UnknownNameError("way to act", act, ("greedy", "sample"), "A function works too.")
+    return agent.actions.sample if act == "sample" else lambda output, _: output.action
+
+
+def _stack(example: Tree, observations: Sequence[Any]) -> Tree:
+    """A copied batch of the parts that the agent reads. What does not fit is left for `conform`."""
+    first = observations[0]
+    if isinstance(first, Mapping):
+        keys = [key for key in example if key in first] if isinstance(example, Mapping) else []
+        parts = {key: _stack(example[key], [obs[key] for obs in observations]) for key in keys}
+        return parts or dict.fromkeys(first)
+    if (
+        isinstance(first, tuple)
+        and isinstance(example, tuple | list)
+        and len(first) == len(example)
+    ):
+        return tuple(map(_stack, example, zip(*observations, strict=True)))
+    return torch.from_numpy(np.array(observations))
+
+
+def _label(labeller: Labeller, episode: Episode) -> Mapping[str, Any]:
+    """Arrays are copied, since they may be the environment's own and about to change."""
+    labels = labeller(episode.env, episode.info)
+    return {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in labels.items()}
+
+
+def _executable(chosen: Any, env: Env, batch: int) -> Tensor:
+    space, actions = env.action_space, as_tensor(chosen).detach().cpu()
+    shape = (batch, *(space.shape or ()))
+    if actions.numel() != np.prod(shape):
+        raise ValueError(f"act= must return actions of shape {shape}, not {tuple(actions.shape)}.")
+    if isinstance(space, spaces.Box):
+        bounded = np.clip(actions.double().numpy().reshape(shape), space.low, space.high)
+        return torch.from_numpy(bounded.astype(space.dtype))
+    return actions.long().reshape(shape)
+
+
+def _for_environment(actions: Tensor, env: Env) -> Any:
+    """Actions count from 0 here, and from the space's `start` there."""
+    space = env.action_space
+    sent = (actions.numpy() + getattr(space, "start", 0)).astype(space.dtype)
+    return sent.tolist() if isinstance(space, spaces.Discrete) else sent
+
+
+def _step(episode: Episode, action: Any) -> tuple[float, bool, bool]:
+    episode.obs, reward, terminated, truncated, episode.info = episode.env.step(action)
+    earned = np.asarray(reward, dtype=np.float64).item()
+    if not np.isfinite(earned):
+        raise DivergedError(
+            f"The reward is {earned} at step {episode.step} of episode {episode.index}."
+        )
+    episode.step += 1
+    episode.ended = bool(terminated or truncated)
+    return earned, bool(terminated), bool(truncated)
+
+
+def _require_finite(inputs: Inputs, output: Output, episodes: Sequence[Episode]) -> None:
+    parts = tree.named_leaves("obs", inputs.obs) | dict(output.cache or {})
+    for name, part in replace(output, cache=None).parts().items():
+        parts |= tree.named_leaves(name, part)
+    for name, part in parts.items():
+        if not part.is_floating_point() or part.sum().isfinite():
+            continue
+        rows = part.reshape(len(part), -1)
+        # Minus infinity is how a network masks some of its actions or attention scores.
+        broken = rows.isnan().any(1) | rows.isposinf().any(1) | rows.isneginf().all(1)
+        if broken.any():
+            episode = episodes[int(broken.nonzero()[0])]
+            remedy = (
+                "" if name.startswith("obs") else " An edit may be too strong, or feed on itself."
+            )
+            raise DivergedError(
+                f"{name!r} became NaN or infinite at step {episode.step} of episode "
+                f"{episode.index}.{remedy}"
+            )

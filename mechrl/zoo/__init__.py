@@ -1,0 +1,14 @@
+"""Bundled agents. Each folder has the network, its weights and the script that trained it."""
+
+import importlib
+from typing import Any
+
+from mechrl.core.agent import Agent
+
+# Each name's module, and the function there that loads it.
+NAMES = {"pong": ("mechrl.zoo.pong", "load")}
+
+
+def load_bundled(name: str, **options: Any) -> Agent:
+    module, loader = NAMES[name]
+    return getattr(importlib.import_module(module), loader)(**options)

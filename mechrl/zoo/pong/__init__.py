@@ -1,0 +1,22 @@
+"""A small convolutional Pong agent, trained from pixels with PPO."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from mechrl.core.agent import Agent
+from mechrl.core.step import forked_random_state
+from mechrl.core.wrap import wrap_module
+from mechrl.zoo.pong.environment import ENV_ID, make_env
+from mechrl.zoo.pong.network import PongNet
+
+
+def load(**options: Any) -> Agent:
+    with forked_random_state(torch.device("cpu")):
+        network = PongNet()
+    network.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
+    frames = torch.zeros(1, 4, 84, 84, dtype=torch.uint8)
+    options = {"env": ENV_ID, "make_env": make_env, "name": "pong"} | options
+    return wrap_module(network.eval(), frames, outputs=("logits", "value"), **options)
