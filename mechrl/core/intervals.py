@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 
@@ -30,8 +30,21 @@ class Estimate(NamedTuple):
 
 def mean_estimate(samples: Float[Tensor, " episode"]) -> Estimate:
     """Student's t interval for the mean."""
-    sums = torch.stack([samples.double(), torch.ones_like(samples).double()], dim=1)
-    return Estimate(*(float(x) for x in jackknife(sums, lambda s: s[..., 0] / s[..., 1])))
+    return Estimate(*map(float, grouped_mean(samples, torch.arange(len(samples)))))
+
+
+def grouped_mean(
+    values: Float[Tensor, "row *values"], episode: Int[Tensor, " row"]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean over rows, and an interval that allows for rows of one episode being alike."""
+    counted = torch.stack([values, torch.ones_like(values)], dim=-1).double()
+    return jackknife(sum_by(counted, episode), lambda sums: sums[..., 0] / sums[..., 1])
+
+
+def sum_by(values: Float[Tensor, "row *values"], episode: Int[Tensor, " row"]) -> Tensor:
+    """The sum of the rows of each episode, in the order of the episodes' ids."""
+    ids, index = episode.unique(return_inverse=True)
+    return values.new_zeros(len(ids), *values.shape[1:]).index_add_(0, index, values)
 
 
 def jackknife(

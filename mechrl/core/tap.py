@@ -161,5 +161,5 @@ def _offer_recurrent(
     if module.bidirectional:
         last = [last[0].chunk(2, dim=-1)[0], sequence.select(time_axis, 0).chunk(2, dim=-1)[1]]
     h = state[0] if isinstance(state, tuple) else state
-    h = torch.cat([h[: -len(last)], torch.stack(last)])
+    h = h.slice_scatter(torch.stack(last), start=len(h) - len(last))
     return sequence, (h, state[1]) if isinstance(state, tuple) else h

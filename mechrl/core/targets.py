@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Float
 from torch import Tensor
 
 from mechrl.core.actions import ILLEGAL
@@ -28,22 +28,28 @@ def chosen_action(output: Output, context: Context) -> PerRow:
     That is its log-probability or Q-value, or for a continuous action the component along it.
     """
     chosen = _need(context.baseline.action, "an action")
-    if output.scores is not None:
-        return _preference(output, chosen)
-    heading = torch.nn.functional.normalize(chosen.reshape(len(chosen), -1), dim=1)
-    return _total(_need(output.action, "an action").reshape(heading.shape) * heading)
+    if output.scores is None:
+        return _along(_need(output.action, "an action"), chosen)
+    scores = output.scores if output.logits is None else output.logits.log_softmax(-1)
+    return _total(scores.gather(-1, chosen.long().unsqueeze(-1)))
 
 
-def toward(actions: Shaped[Tensor, "batch *parts"]) -> Target:
-    """Preference for a given action in each row: log-probability, Q-value, or minus the distance."""
+def toward(other: Output) -> Target:
+    """Preference for the action in `other`, row by row, over the one taken without intervention.
 
-    def toward(output: Output, context: Context) -> PerRow:
-        wanted = actions.to(context.rows.device)[context.rows]
+    That is a difference of logits or Q-values, or for a continuous action the distance moved along
+    the line between the two. It is zero where they are the same action.
+    """
+
+    def action_gap(output: Output, context: Context) -> PerRow:
+        wanted = _need(other.action, "an action")[context.rows]
+        usual = _need(context.baseline.action, "an action")
         if output.scores is not None:
-            return _preference(output, wanted)
-        return -_total((_need(output.action, "an action") - wanted).square()).sqrt()
+            pair = output.scores.gather(-1, torch.stack([wanted, usual], dim=-1).long())
+            return _total(pair[..., 0] - pair[..., 1])
+        return _along(_need(output.action, "an action"), wanted - usual)
 
-    return toward
+    return action_gap
 
 
 def logit_gap(output: Output, context: Context) -> PerRow:
@@ -110,7 +116,7 @@ def direction(along: Direction) -> SiteTarget:
     return SiteTarget(along.site, read)
 
 
-def sites_read_by(target: Target) -> tuple[str, ...]:
+def sites_read_by(target: Target | None) -> tuple[str, ...]:
     return (target.site,) if isinstance(target, SiteTarget) else ()
 
 
@@ -133,9 +139,9 @@ def checked(target: Callable[..., Tensor]) -> Callable[[Output, Context], PerRow
     return measure
 
 
-def _preference(output: Output, action: Tensor) -> PerRow:
-    scores = output.q if output.logits is None else output.logits.log_softmax(-1)
-    return _total(_need(scores, "logits or Q-values").gather(-1, action.long().unsqueeze(-1)))
+def _along(action: Tensor, heading: Tensor) -> PerRow:
+    unit_heading = torch.nn.functional.normalize(heading.reshape(len(heading), -1).float(), dim=1)
+    return _total(action.reshape(unit_heading.shape) * unit_heading)
 
 
 def _gaussian(output: Output) -> torch.distributions.Normal:

@@ -1,0 +1,1 @@
+"""The dataflow graph, and the computations that methods share."""

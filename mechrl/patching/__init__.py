@@ -1,0 +1,7 @@
+"""Activation patching: which parts of a network carry the difference between two situations."""
+
+from mechrl.patching.effects import Effects
+from mechrl.patching.pairs import pairs_by_action
+from mechrl.patching.sweeps import sweep
+
+__all__ = ["Effects", "pairs_by_action", "sweep"]

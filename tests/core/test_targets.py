@@ -22,7 +22,9 @@ def test_policy_targets_equal_torchs_distributions(run):
     assert_close(targets.kl(edited, context), kl_divergence(before, after))
     assert_close(targets.entropy(edited), after.entropy())
     assert_close(targets.chosen_action(edited, context), after.log_prob(plain.action))
-    assert_close(targets.toward(plain.action * 0)(edited, context), after.logits[:, 0])
+    other = mechrl.Output(action=(plain.action + 1) % 3)
+    gap = after.log_prob(other.action) - after.log_prob(plain.action)
+    assert_close(targets.toward(other)(edited, context), gap)
 
 
 def test_the_logit_gap_keeps_the_unedited_pair_of_actions(run):

@@ -18,5 +18,5 @@ def load(**options: Any) -> Agent:
         network = PongNet()
     network.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
     frames = torch.zeros(1, 4, 84, 84, dtype=torch.uint8)
-    options = {"env": ENV_ID, "make_env": make_env, "name": "pong"} | options
+    options = {"env": ENV_ID, "make_env": make_env, "name": "pong", **options}
     return wrap_module(network.eval(), frames, outputs=("logits", "value"), **options)

@@ -1,0 +1,27 @@
+"""Running a large batch a block of rows at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from mechrl.core.agent import Agent
+from mechrl.core.inputs import Inputs
+from mechrl.core.output import Output
+
+# Entries in all of a block's activations together.
+BLOCK_ENTRIES = 20_000_000
+
+
+def row_blocks(agent: Agent, batch: int) -> Iterator[slice]:
+    size = max(BLOCK_ENTRIES // sum(shape.numel() for shape in agent.sites.values()), 2)
+    return (slice(start, start + size) for start in range(0, batch, size))
+
+
+def run_rows(agent: Agent, inputs: Inputs, rows: slice, sites: Sequence[str]) -> Output:
+    """A slice of a batch, with each row still known to edits by its place in the whole."""
+    context = agent.context(inputs)
+    return agent.run(inputs[rows], sites, replace(context, rows=context.rows[rows]))
+
+
+def run_in_blocks(agent: Agent, inputs: Inputs, sites: Sequence[str] = ()) -> Output:
+    blocks = row_blocks(agent, len(inputs))
+    return Output.concatenate([run_rows(agent, inputs, rows, sites) for rows in blocks])

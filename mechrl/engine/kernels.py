@@ -1,0 +1,51 @@
+"""Faster equals of torch's default kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+# Below this many multiplications, setting oneDNN up costs more than it saves.
+ONEDNN_FROM = 4_000_000
+
+
+def linear(
+    input: Float[Tensor, "*batch inputs"],
+    weight: Float[Tensor, "outputs inputs"],
+    bias: Float[Tensor, " outputs"] | None = None,
+) -> Float[Tensor, "*batch outputs"]:
+    """`F.linear`, through oneDNN where it can: on AMD processors that is twice as fast as MKL."""
+    suits = input.is_cpu and input.dtype == weight.dtype == torch.float32 and weight.ndim == 2
+    if suits and input.numel() * len(weight) >= ONEDNN_FROM and _has_onednn():
+        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    return functional.linear(input, weight, bias)
+
+
+def conv2d(input: Float[Tensor, "batch channel y x"], *args: Any, **kwargs: Any) -> Tensor:
+    """`F.conv2d` in the channels-last format, which spares oneDNN two reorderings."""
+    if input.ndim == 4:
+        input = input.contiguous(memory_format=torch.channels_last)
+    return functional.conv2d(input, *args, **kwargs)
+
+
+def view(tensor: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
+    """`view` that also takes a channels-last map."""
+    if kwargs or isinstance(shape[0], torch.dtype):
+        return tensor.contiguous().view(*shape, **kwargs)
+    return tensor.reshape(*shape)
+
+
+def _has_onednn() -> bool:
+    # That kernel has no gradient.
+    return torch.backends.mkldnn.is_available() and not torch.is_grad_enabled()
+
+
+FASTER: dict[Any, Callable[..., Tensor]] = {
+    functional.linear: linear,
+    functional.conv2d: conv2d,
+    Tensor.view: view,
+    Tensor.view_as: Tensor.reshape_as,
+}

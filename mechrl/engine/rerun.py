@@ -1,0 +1,78 @@
+"""Running only what is downstream of a change."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxtyping import Int
+from torch import Tensor
+
+from mechrl.core.output import Output
+from mechrl.engine.graph import Graph, Node, Ref, SiteEdits, bind
+from mechrl.engine.sparse import Sparse, follow
+
+
+class Rerun:
+    """The part of a graph between one site and the outputs, over a baseline run's values."""
+
+    def __init__(
+        self, graph: Graph, baseline: Mapping[int, Any], batch: int, site: str, read: Sequence[str]
+    ) -> None:
+        self.graph, self.baseline, self.batch, self.read = graph, baseline, batch, read
+        self.start = graph.sites[site]
+        self.affected = graph.downstream(self.start)
+        ends = [*graph.output_nodes, *(graph.sites[name] for name in read)]
+        self.order = graph.upstream(ends, known={self.start, *baseline.keys() - self.affected})
+
+    @property
+    def widest_row(self) -> int:
+        """The most entries that a variant takes in any one value that it recomputes."""
+        layouts = [self.graph.nodes[index].layout for index in (self.start, *self.order)]
+        return max(layout.row_size for layout in layouts if layout is not None)
+
+    def run(
+        self, changed: Sparse | Tensor, rows: Int[Tensor, " variant"], edits: SiteEdits
+    ) -> Output:
+        """The outputs when the site is `changed`. `edits` apply to sites after it."""
+        sparse: dict[int, Sparse] = {}
+        values = _Values(self, sparse, rows)
+
+        def keep(index: int, value: Any) -> None:
+            (sparse if isinstance(value, Sparse) else values)[index] = value
+
+        keep(self.start, changed)
+        for index in self.order:
+            node = self.graph.nodes[index]
+            if node.site in edits:
+                keep(index, edits[node.site](node.run(values, len(rows))))
+            else:
+                followed = self._follow(index, node, sparse)
+                keep(index, node.run(values, len(rows)) if followed is None else followed)
+        return self.graph.read_output(values.__getitem__, self.read)
+
+    def _follow(self, index: int, node: Node, sparse: Mapping[int, Sparse]) -> Any:
+        changed = [read for read in node.reads if read in self.affected]
+        if len(changed) != 1 or changed[0] not in sparse or node.args[:1] != (Ref(changed[0]),):
+            return None
+        # Only a sum may have another argument with rows, since its rule does not read it.
+        has_rows = [read for read in node.reads if self.graph.nodes[read].layout is not None]
+        if len(has_rows) > 1 and node.name != "add":
+            return None
+        args, kwargs = bind((node.args[1:], node.kwargs), self.baseline, self.batch)
+        return follow(node, sparse[changed[0]], args, kwargs, self.baseline[index])
+
+
+class _Values(dict[int, Any]):
+    """Dense values for a batch of variants, made when a node first asks for them."""
+
+    def __init__(self, rerun: Rerun, sparse: Mapping[int, Sparse], rows: Tensor) -> None:
+        self.rerun, self.sparse, self.rows = rerun, sparse, rows
+
+    def __missing__(self, index: int) -> Any:
+        node = self.rerun.graph.nodes[index]
+        if index in self.sparse:
+            self[index] = self.sparse[index].dense()
+        elif node.layout is not None:
+            self[index] = node.layout.take(self.rerun.baseline[index], self.rerun.batch, self.rows)
+        else:  # A constant, which may still be sized by the batch.
+            self[index] = node.run(self, len(self.rows))
+        return self[index]

@@ -1,0 +1,169 @@
+"""Many small changes to one batch, each scored by its effect on a target."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from mechrl.core import tree
+from mechrl.core.agent import Agent
+from mechrl.core.edits import Edit
+from mechrl.core.errors import DivergedError
+from mechrl.core.inputs import Context, Inputs
+from mechrl.core.output import Output
+from mechrl.core.targets import Target, checked, sites_read_by
+from mechrl.engine.blocks import row_blocks, run_in_blocks
+from mechrl.engine.capture import capture
+from mechrl.engine.changes import Changes, Entries, Replacements
+from mechrl.engine.graph import SiteEdits
+from mechrl.engine.rerun import Rerun
+
+# Entries in one tensor of a batch of variants: small enough to stay in a processor's cache, or large
+# enough to fill a GPU.
+CHUNK_ENTRIES = {"cpu": 2_000_000, "cuda": 128_000_000}
+VARIANTS_CHECKED = 4
+
+
+class Variants:
+    """Scores changes at `sites`, in memory that grows with neither the rows nor the variants.
+
+    It reruns only what is downstream of a change where the step's graph can be captured and agrees
+    with the hooks, and a full hooked pass otherwise. The results are the same.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        inputs: Inputs,
+        target: Target,
+        sites: Sequence[str],
+        carry: bool = False,
+    ) -> None:
+        self.agent, self.inputs, self.carry = agent, inputs, carry
+        self.measure = checked(target)
+        self.read = {name: agent.sites.info(name).name for name in sites_read_by(target)}
+        self.edit_context = agent.context(inputs)
+        unchanged = cache(partial(run_in_blocks, agent, inputs))
+        self.target_context = replace(self.edit_context, read_unedited=unchanged)
+        self.edits: dict[str, list[Edit]] = {}
+        for edit in agent.edits:
+            self.edits.setdefault(agent.sites.info(edit.site.name).name, []).append(edit)
+        self.sites = list(dict.fromkeys([*sites, *self.edits, *self.read.values()]))
+        # What an agent's own edits leave in its memory takes a second pass, which hooks provide.
+        needs_hooks = agent.recurrent and bool(agent.edits)
+        self.graph = None if needs_hooks else capture(agent.network, inputs, self.sites)
+
+    def blocks(self) -> Iterator["Block"]:
+        """The batch, in pieces whose activations fit in memory."""
+        return (Block(self, rows) for rows in row_blocks(self.agent, len(self.inputs)))
+
+
+class Block:
+    """Some `rows` of the batch, with their `activations` and the target `before` any change."""
+
+    @torch.no_grad()
+    def __init__(self, variants: Variants, rows: slice) -> None:
+        self.variants, self.agent, self.rows = variants, variants.agent, rows
+        self.inputs = variants.inputs[rows]
+        self._source_rows = variants.edit_context.rows[rows]
+        self._every_row = torch.arange(len(self.inputs), device=self._source_rows.device)
+        # A graph may hold a bare .squeeze(), so it is never run on one row.
+        self._graph = variants.graph if len(self.inputs) > 1 else None
+        if self._graph is None:
+            sites = [*variants.sites, *variants.read]
+            self.output = self.agent.run(self.inputs, sites, self._edit_context(self._every_row))
+        else:
+            self._values = self._graph.run(self.inputs, self._edits(self._every_row))
+            raw = self._graph.read_output(self._values.__getitem__, variants.sites)
+            self.output = self._complete(raw, self._every_row)
+        self.activations = self.output.cache or {}
+        self.before = self._measure(self.output, self._every_row)
+
+    @torch.no_grad()
+    def effect_of(self, output: Output) -> Float[Tensor, " batch"]:
+        """The change in the target if these rows gave `output`."""
+        return self._measure(output, self._every_row) - self.before
+
+    @torch.no_grad()
+    def replace_each(
+        self, site: str, parts: Entries, source: Shaped[Tensor, "batch *site"]
+    ) -> Float[Tensor, "batch part"]:
+        """The change in the target when each part of a site takes its values from `source`."""
+        replacements = Replacements(site, self.activations[site], parts, source)
+        effects = self.before.new_zeros(len(self.inputs), len(parts))
+        if len(replacements):
+            spread_out = torch.linspace(0, len(replacements) - 1, VARIANTS_CHECKED).long()
+            run, size = self._runner(replacements[spread_out])
+            for start in range(0, len(replacements), size):
+                chunk = replacements[start : start + size]
+                after = self._measure(run(chunk), chunk.rows)
+                effects[chunk.rows, chunk.parts] = after - self.before[chunk.rows]
+        if not effects.isfinite().all() or not self.before.isfinite().all():
+            raise DivergedError(
+                f"The target is NaN or infinite, with or without a change at {site!r}."
+            )
+        return effects
+
+    def _runner(self, sample: Changes) -> tuple[Callable[[Changes], Output], int]:
+        """The fastest way to run variants like `sample` that is right on it, and its batch size."""
+        budget = CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
+        if self._graph is not None:
+            read = list(self.variants.read.values())
+            rerun = Rerun(self._graph, self._values, len(self.inputs), sample.site, read)
+            run = partial(self._on_graph, rerun)
+            if _agree(run(sample), self._on_hooks(sample)):
+                return run, max(budget // rerun.widest_row, 2)
+        widest = max(shape.numel() for shape in self.agent.sites.values())
+        return self._on_hooks, max(budget // widest, 1) if self.agent.network.batched else 1
+
+    def _on_hooks(self, changes: Changes) -> Output:
+        edit = Edit(changes.site, changes.written_into, carry=self.variants.carry)
+        context = self._edit_context(changes.rows)
+        return self.agent.edited(edit).run(
+            self.inputs[changes.rows], list(self.variants.read), context
+        )
+
+    def _on_graph(self, rerun: Rerun, changes: Changes) -> Output:
+        rows = changes.rows
+        if len(rows) == 1:
+            return self._on_hooks(changes)
+        output = rerun.run(changes.made_to(self._values[rerun.start]), rows, self._edits(rows))
+        if not self.variants.carry and self.agent.network.is_memory(changes.site):
+            output = replace(output, state=tree.take(self.output.state, rows))
+        return self._complete(output, rows)
+
+    def _complete(self, raw: Output, rows: Int[Tensor, " variant"]) -> Output:
+        cache = dict(raw.cache or {})
+        cache |= {name: cache[site] for name, site in self.variants.read.items()}
+        mask = None if self.inputs.mask is None else self.inputs.mask[rows]
+        return self.agent.actions.complete(replace(raw, cache=cache or None), mask)
+
+    def _edits(self, rows: Int[Tensor, " variant"]) -> SiteEdits:
+        """The agent's own edits, by site."""
+
+        def apply(edits: Sequence[Edit], activations: Tensor) -> Tensor:
+            for edit in edits:
+                activations = self.agent.apply_edit(edit, activations, self._edit_context(rows))
+            return activations
+
+        return {site: partial(apply, edits) for site, edits in self.variants.edits.items()}
+
+    def _edit_context(self, rows: Int[Tensor, " variant"]) -> Context:
+        return replace(self.variants.edit_context, rows=self._source_rows[rows])
+
+    def _measure(self, output: Output, rows: Int[Tensor, " variant"]) -> Float[Tensor, " variant"]:
+        context = replace(self.variants.target_context, rows=self._source_rows[rows])
+        return self.variants.measure(output, context)
+
+
+def _agree(fast: Output, hooked: Output) -> bool:
+    """Equal up to rounding. An action is left out where rounding could break a tie."""
+    parts = [replace(x, action=None) if x.scores is not None else x for x in (fast, hooked)]
+    pairs = zip(*(tree.leaves(output.parts()) for output in parts), strict=True)
+    return all(
+        a.shape == b.shape and torch.allclose(a.float(), b.float(), rtol=1e-4, atol=1e-4)
+        for a, b in pairs
+    )
