@@ -84,6 +84,7 @@ def _decode_new(value: Any, seen: dict[int, Any]) -> Any:
 def _numbers(value: Inert) -> Any:
     """The array or scalar that NumPy would build, as a view of the bytes that are there."""
     axes = None
+    order: Any
     match value.path.rpartition(".")[2]:
         case "_reconstruct":
             _, shape, dtype, is_fortran, data = value.state

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch import nn
 
@@ -35,7 +36,7 @@ def wrap(model_or_policy: Any, example: Any = None, **options: Any) -> Agent:
     Options, beside those of `wrap_module`:
         vecnormalize: A VecNormalize or its file, or False for none. By default, the model's own.
         channels_last: Whether the environment's images are [height, width, channel]. By default
-            this is read from the model's environment or from `example`, and is otherwise true.
+            this is read from `example`, the model's environment or an `env` factory, or else true.
     """
     if isinstance(model_or_policy, nn.Module):
         return wrap_policy(model_or_policy, Recipe(), example, **options)
@@ -66,7 +67,7 @@ def wrap_policy(
     if channels_last is not None:
         transposed = image_keys(space) if channels_last else ()
     elif example is not None or transposed is None:
-        transposed = image_keys(space) - _parts_that_fit(example, space)
+        transposed = _channels_last_parts(space, example, options.get("env"))
     statistics = read_statistics(vecnormalize) if vecnormalize else {}
     preprocess = Preprocessing.fit(space, transposed, statistics, vecnormalize)
     example = preprocess.example() if example is None else example
@@ -95,10 +96,15 @@ def wrap_policy(
     return agent
 
 
-def _parts_that_fit(example: Any, space: Any) -> set[Key]:
-    """The parts of the user's example that are laid out as the policy takes them."""
-    shapes = {key: getattr(part, "shape", ())[1:] for key, part in parts_of(example).items()}
-    return {key for key, part in parts_of(space).items() if shapes.get(key) == part.shape}
+def _channels_last_parts(space: Any, example: Any, env: Any) -> set[Key]:
+    """A policy cannot tell whether its images were transposed, so go by an example or a factory."""
+    images, shapes = image_keys(space), {}
+    if example is not None:
+        shapes = {key: np.shape(part)[1:] for key, part in parts_of(example).items()}
+    elif images and callable(env):
+        with env() as opened:
+            shapes = {key: part.shape for key, part in parts_of(opened.observation_space).items()}
+    return {key for key in images if shapes.get(key) != parts_of(space)[key].shape}
 
 
 def _is_hidden(agent: Agent, site: str) -> bool:

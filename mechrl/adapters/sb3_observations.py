@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from mechrl.adapters import inert_pickle
@@ -36,8 +37,10 @@ class Statistics(NamedTuple):
 
 def read_statistics(source: Any) -> dict[Key, Statistics]:
     """A frozen copy of the observation statistics in a VecNormalize, or in a file that it saved."""
-    if not isinstance(source, str | Path):
+    if isinstance(source, VecNormalize):
         return _statistics(vars(source), vars)
+    if not isinstance(source, str | Path):
+        raise TypeError(f"vecnormalize= is a VecNormalize, its file or False, but got {source!r}.")
     try:
         saved = inert_pickle.loads(Path(source).expanduser().read_bytes())
         return _statistics(saved.state, lambda moments: moments.state)

@@ -59,7 +59,13 @@ def _with_stack(recipe: Recipe, stack: Any, transposed: set[Key]) -> Recipe:
 def _base_recipe(venv: Any) -> Recipe:
     if getattr(venv, "closed", False):
         return _blocked(Recipe(), "ran in subprocesses that are now closed")
-    spec = _attribute(venv, "spec")
+    try:
+        spec = _attribute(venv, "spec")
+    except (
+        AttributeError,
+        NotImplementedError,
+    ):  # A simulator's own VecEnv may have no such thing.
+        spec = None
     if spec is None or spec.id not in gym.registry:
         return Recipe()
     usual = gym.registry[spec.id]

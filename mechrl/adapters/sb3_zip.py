@@ -58,6 +58,7 @@ def load(
 
     # These import Stable-Baselines3, which `rebuild` has found or asked for by now.
     from mechrl.adapters import sb3, sb3_zoo
+    from mechrl.adapters.sb3_observations import read_statistics
 
     settings, source = sb3_zoo.read_config(path, config)
     recipe = sb3_zoo.read_recipe(path, settings, source)
@@ -70,7 +71,7 @@ def load(
         implied = "gae_lambda" in data and data.get("_last_original_obs") is not None
         if vecnormalize is None and (implied if stated is None else stated):
             raise ValueError(f"No vecnormalize.pkl is beside {path}. It {sb3.MISSING_STATISTICS}")
-        if vecnormalize and stated is False and sb3.read_statistics(vecnormalize):
+        if vecnormalize and stated is False and read_statistics(vecnormalize):
             raise ValueError(
                 f"{source} does not normalize observations, but {vecnormalize} does. Choose with "
                 "vecnormalize=False, or with that path as vecnormalize=."
