@@ -62,7 +62,11 @@ def squash(space: spaces.Box, raw: Action) -> Action:
 
 
 def _rescale(space: spaces.Box, unit: Action) -> Action:
-    low, high = (unit.new_tensor(bound) for bound in (space.low, space.high))
+    # As lists, since the tracer cannot replay a call that takes a NumPy array.
+    low, high = (
+        torch.tensor(bound.tolist(), dtype=unit.dtype, device=unit.device)
+        for bound in (space.low, space.high)
+    )
     return torch.addcmul(low, unit.reshape(-1, *space.shape) + 1, (high - low) / 2)
 
 

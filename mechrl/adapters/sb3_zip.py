@@ -116,7 +116,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
 
 
 def _weights(saved: io.BytesIO, max_bytes: int) -> dict[str, Tensor]:
-    if zipfile.is_zipfile(saved):  # torch's format is a zip too.
+    if saved.read(4) == b"PK\x03\x04":  # torch's newer format is a zip too, and this is its test.
         _require_small(zipfile.ZipFile(saved), max_bytes)
     saved.seek(0)
     try:
