@@ -1,6 +1,9 @@
 from . import patching as patching
 from . import probes as probes
 from . import steering as steering
+from .adapters.minari import from_minari as from_minari
+from .adapters.transformer_lens import to_activation_cache as to_activation_cache
+from .adapters.transformer_lens import to_hooked as to_hooked
 from .core import targets as targets
 from .core.actions import epsilon_greedy as epsilon_greedy
 from .core.agent import Agent as Agent
@@ -16,6 +19,7 @@ from .core.inputs import Inputs as Inputs
 from .core.output import Output as Output
 from .core.result import Result as Result
 from .core.sites import Site as Site
+from .core.window import Window as Window
 from .loading import load as load
 from .loading import wrap as wrap
 from .rollouts.environments import make_env as make_env

@@ -16,6 +16,7 @@ from mechrl.core.network import Network, Visitor
 from mechrl.core.output import Output
 from mechrl.core.sites import Site, Sites, as_site
 from mechrl.core.tree import Tree
+from mechrl.core.window import MOST_CARRIED_EDITS, Window
 
 SiteNames: TypeAlias = str | Site | Iterable[str | Site]
 
@@ -29,7 +30,7 @@ class Agent:
 
     `env` is where the agent plays unless told otherwise, and `make_env` turns an id into the
     environment as this agent sees it. `feedback(state, action, reward)` gives the next state of a
-    policy that remembers what it did and earned.
+    policy that remembers what it did and earned. With a `window`, the state is the last steps.
     """
 
     network: Network
@@ -40,6 +41,7 @@ class Agent:
     make_env: Callable[[str], Any] | None = None
     feedback: Callable[[Tree, Tensor, Tensor], Tree] | None = None
     edits: tuple[Edit, ...] = ()
+    window: Window | None = None
 
     def __repr__(self) -> str:
         edits = f", edits={list(self.edits)}" if self.edits else ""
@@ -99,7 +101,23 @@ class Agent:
             edit.check(self.sites.info(edit.site.name))
             if isinstance(edit.when, Condition):
                 self.resolve(edit.when.site)
-        return replace(self, edits=(*self.edits, *edits))
+            if self.window and self._is_reapplied(edit):
+                self.window.token_axis(self.sites.info(edit.site.name))
+        agent = replace(self, edits=(*self.edits, *edits))
+        if len(agent._reapplied) > MOST_CARRIED_EDITS:
+            raise ValueError(
+                f"A window carries at most {MOST_CARRIED_EDITS} edits, but got "
+                f"{len(agent._reapplied)}. Merge those at one site into one."
+            )
+        return agent
+
+    def _is_reapplied(self, edit: Edit) -> bool:
+        """An edit of the observation or the state is stored in the window as it is."""
+        return bool(self.window and edit.carry and self.sites.info(edit.site.name).kind != "input")
+
+    @property
+    def _reapplied(self) -> list[Edit]:
+        return list(filter(self._is_reapplied, self.edits))
 
     def unedited(self) -> "Agent":
         return replace(self, edits=())
@@ -147,6 +165,9 @@ class Agent:
         if state is not None and not self.recurrent:
             raise ValueError("A state was passed, but this agent has no memory.")
         state = None if state is None else conform("state", state, example.state, device)
+        if self.window and state is not None:
+            self.window.require_feedback(state)
+            step = state["step"] if step is None else step
         mask, step, episode = (
             None if extra is None else as_tensor(extra).to(device)
             for extra in (given.mask, step, given.episode)
@@ -182,6 +203,8 @@ class Agent:
         lasting = [edit for edit in self.edits if self.lasts(edit)]
         if any(edit not in lasting for edit in changed):
             output = replace(output, state=self._forward(inputs, lasting, (), context)[0].state)
+        if self.window and context and (carried := self._reapplied):
+            output = replace(output, state=self.window.note_edits(output.state, carried, context))
         return self.actions.complete(output, inputs.mask)
 
     def after_step(self, state: Tree, actions: Tensor, rewards: Tensor) -> Tree:
@@ -192,14 +215,18 @@ class Agent:
 
     def lasts(self, edit: Edit) -> bool:
         """Whether the next state is computed with `edit` in place."""
-        return edit.carry or not self.network.is_memory(edit.site.name)
+        return edit.carry or bool(self.window) or not self.network.is_memory(edit.site.name)
 
     def apply_edit(self, edit: Edit, rows: Rows, context: Context) -> Rows:
-        """`rows` with `edit` made wherever its `when` holds."""
-        edited = edit.apply(rows, self.sites.info(edit.site.name), context)
-        if edit.when is None:
-            return edited
-        return torch.where(edit.active(context).view(-1, *[1] * (rows.ndim - 1)), edited, rows)
+        """`rows` with `edit` made wherever its `when` holds, or held in a carried window."""
+        info = self.sites.info(edit.site.name)
+        edited = edit.apply(rows, info, context)
+        if edit.when is not None:
+            active = edit.active(context).view(-1, *[1] * (rows.ndim - 1))
+            edited = torch.where(active, edited, rows)
+        if self.window and edit.carry and edit in (carried := self._reapplied):
+            return self.window.reapply(edit, carried.index(edit), rows, edited, info, context)
+        return edited
 
     def _forward(
         self, inputs: Inputs, edits: Sequence[Edit], sites: Sequence[str], context: Context | None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.inputs import Inputs
+from mechrl.core.lens import PER_HEAD_HOOKS, with_lens_names
 from mechrl.core.sites import Place, SiteInfo, Sites
 from mechrl.core.step import Step
 from mechrl.core.tap import ACTIVATIONS, Tap
@@ -39,10 +40,12 @@ def survey(step: Step, example: Inputs, batched: bool) -> Sites:
         if layout is not None:
             outer, shape = layout
             name = place.name if calls[place.name] == 1 else f"{place.name}@{place.call}"
-            info = SiteInfo(name, place, shape, kind, module, calls[place.name], outer)
-            infos.append(replace(info, channel_axis=_channel_axis(info, infos)))
+            infos.append(SiteInfo(name, place, shape, kind, module, calls[place.name], outer))
     silent = step.modules.keys() - {info.module for info in infos}
-    return Sites(infos, _layers(infos), step.aliases, silent)
+    infos, aliases = with_lens_names(step, infos, {at: each.tensor for at, each in large.items()})
+    for position, info in enumerate(infos):
+        infos[position] = replace(info, channel_axis=_channel_axis(info, infos[:position]))
+    return Sites(infos, _layers(infos), aliases, silent)
 
 
 def _watch(step: Step, example: Inputs, size: int) -> dict[Place, Firing]:
@@ -83,11 +86,13 @@ def _single_row(tensor: Tensor) -> tuple[int, torch.Size]:
 def _channel_axis(info: SiteInfo, earlier: Sequence[SiteInfo]) -> int:
     """The axis of a row that holds features, as against positions or tokens; heads in attention."""
     last = max(len(info.shape) - 1, 0)
-    if info.kind.startswith(CHANNELS_FIRST_KINDS) or info.place.name.endswith(
-        ("pattern", "scores")
-    ):
+    name = info.name.partition("@")[0]
+    if info.kind.startswith(CHANNELS_FIRST_KINDS):
+        # A 2-D layer that is run on every step of a window has the steps ahead of its channels.
+        return int(info.kind.endswith("2d") and len(info.shape) == 4)
+    if name.endswith(("pattern", "scores")):
         return 0
-    if info.place.name.endswith((".z", "hook_q", "hook_k", "hook_v", "hook_z", "hook_result")):
+    if name.endswith((".z", *PER_HEAD_HOOKS)):
         return min(1, last)
     if info.kind.startswith(CHANNELS_LAST_KINDS):
         return last

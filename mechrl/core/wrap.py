@@ -1,6 +1,7 @@
 """Making an Agent of a plain PyTorch module."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.network import Network
 from mechrl.core.step import Step
 from mechrl.core.tree import Tree
+from mechrl.core.window import Window
 
 
 def wrap_module(
@@ -22,6 +24,7 @@ def wrap_module(
     *,
     outputs: str | Sequence[str | None] | None = None,
     state: Tree = None,
+    window: Window | None = None,
     step: Callable[..., Any] | None = None,
     act: Act = "greedy",
     action_space: spaces.Space[Any] | None = None,
@@ -39,6 +42,8 @@ def wrap_module(
         outputs: What the module returns, in order: "logits", "probs", "q", "action", "mean", "std",
             "log_std", "value", "state", or None to skip an item. A lone tensor defaults to logits.
         state: One environment's initial state. With it, the call is `module(obs, state)`.
+        window: For a policy that reads its last steps at once. The call is `module(observations)`,
+            of shape [batch, step, ...], or `step(history)`, and returns the present step's outputs.
         step: A function to call in the module's place, with the same arguments.
         act: How the agent plays: "greedy", "sample", or `fn(output)` or `fn(output, generators)`.
         action_space: Needed for multi-discrete and multi-binary logits; clips a Box's actions.
@@ -54,12 +59,25 @@ def wrap_module(
     names = (outputs,) if isinstance(outputs, str) else outputs
     call = Step(module, step or module, names)
     obs = tree.take(_tensors(example, call), slice(1))
+    if window is not None:
+        if state is not None or feedback is not None:
+            raise TypeError("window= keeps the state itself, so leave out state= and feedback=.")
+        call = replace(call, call=window.stepper(step or (lambda past: module(past.obs)), names))
+        state = window.initial_state(tree.take(obs, 0))
+        feedback = window.feedback if window.needs_feedback else None
     initial = None if state is None else tree.take(_tensors(state, call), None)
     network = Network(call, Inputs(*tree.map_leaves(torch.clone, (obs, initial))))
     actions = Actions(action_space, squash, masked)
     name = name or type(module).__name__
-    agent = Agent(network, name, actions, act, env, make_env, feedback)
-    agent(obs)  # Anything that does not fit the action space is an error now, not in mid-play.
+    agent = Agent(network, name, actions, act, env, make_env, feedback, window=window)
+    # Anything that does not fit the action space is an error now, not in mid-play.
+    first = agent(obs)
+    if window and action_space is None and first.scores is not None and first.scores.ndim > 2:
+        raise ValueError(
+            f"The network returns scores of shape {tuple(first.scores.shape[1:])} for each row, "
+            "and only the present step's are wanted: step=lambda history: net(history.obs)[:, -1]. "
+            "If the action has several parts, pass action_space=."
+        )
     return agent
 
 
