@@ -6,7 +6,11 @@ from typing import Any
 from mechrl.core.agent import Agent
 
 # Each name's module, and the function there that loads it.
-NAMES = {"pong": ("mechrl.zoo.pong", "load")}
+NAMES = {
+    "pong": ("mechrl.zoo.pong", "load"),
+    "memory-gru": ("mechrl.zoo.memory", "load_gru"),
+    "memory-transformer": ("mechrl.zoo.memory", "load_transformer"),
+}
 
 
 def load_bundled(name: str, **options: Any) -> Agent:
