@@ -42,7 +42,9 @@ def load(source: PathLike, module: nn.Module | None = None, **options: Any) -> A
     path = _local_file(source, "zip" if module is None else "weights")
     if module is None:
         return _adapter("sb3_zip").load(path, **options)
-    _adapter("state_dicts").fill(module, path, options.pop("key", None))
+    key = options.pop("key", None)
+    wrap(module, **options)  # A bad option must fail before the module's weights are replaced.
+    _adapter("state_dicts").fill(module, path, key)
     return wrap(module, **options)
 
 
@@ -65,7 +67,9 @@ def _wrapper_for(policy: Any, options: dict[str, Any]) -> Callable[..., Agent]:
         if kind.__name__ in ADAPTERS:
             return _adapter(ADAPTERS[kind.__name__]).wrap
     has_no_forward = getattr(getattr(policy, "forward", None), "__func__", 0) is nn.Module.forward
-    if has_no_forward:
+    # CleanRL's SAC actors have a forward, but keep their scaling and squashing in get_action.
+    acts_by_method = hasattr(policy, "get_action") and not {"outputs", "window"} & options.keys()
+    if has_no_forward or acts_by_method:
         return _adapter("cleanrl").wrap
     return wrap_module
 

@@ -32,6 +32,10 @@ class DivergedError(FloatingPointError, ValueError):
     """A NaN or an infinity turned up where a number was needed."""
 
 
+class NotApplicableError(ValueError):
+    """The data cannot support an analysis, though nothing is wrong with it."""
+
+
 def require_positive(**counts: int | None) -> None:
     """Refuse a count that is given and is not a whole number above zero."""
     for name, count in counts.items():

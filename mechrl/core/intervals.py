@@ -22,6 +22,8 @@ class Estimate(NamedTuple):
 
     def __format__(self, spec: str) -> str:
         mean, low, high = (format(number, spec or ".3g") for number in self)
+        if self.low == self.high:
+            return f"{mean} in every episode"
         return mean if math.isnan(self.low) else f"{mean} (95% interval {low} to {high})"
 
     def __str__(self) -> str:
@@ -48,11 +50,12 @@ def sum_by(values: Float[Tensor, "row *values"], episode: Int[Tensor, " row"]) -
 
 
 def jackknife(
-    sums: Float[Tensor, "episode *sums"], statistic: Callable[[Tensor], Tensor]
+    sums: Float[Tensor, "episode *sums"], statistic: Callable[[Tensor], Tensor], tests: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A statistic of the sums over all episodes, and its interval from leaving out each in turn.
 
     `statistic` must accept extra leading axes. For a mean this is exactly Student's t interval.
+    With several `tests`, it is widened so that all of them hold together (Bonferroni).
     """
     from scipy.special import stdtrit
 
@@ -61,5 +64,5 @@ def jackknife(
     if count < 2:
         return whole, whole * math.nan, whole * math.nan
     variance = (count - 1) * statistic(total - sums).var(dim=0, correction=0)
-    margin = float(stdtrit(count - 1, 0.975)) * variance.sqrt()
+    margin = float(stdtrit(count - 1, 1 - 0.025 / tests)) * variance.sqrt()
     return whole, whole - margin, whole + margin

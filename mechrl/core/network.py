@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 from jaxtyping import Shaped
-from torch import Tensor
+from torch import Tensor, nn
 
 from mechrl.core import tree
 from mechrl.core.convention import learn_convention
@@ -129,6 +129,13 @@ class Network:
                 for layer in module.modules():
                     for initialiser in ("reset_parameters", "_reset_parameters"):
                         getattr(layer, initialiser, lambda: None)()
+                    # As RL libraries do. torch's random biases switch deep units off, which would
+                    # make the control too easy to beat.
+                    if (
+                        isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
+                        and layer.bias is not None
+                    ):
+                        layer.bias.zero_()
         fresh = copy.copy(self)
         fresh.step = replace(self.step, weights=weights)
         return fresh

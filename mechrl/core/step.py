@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -21,6 +22,7 @@ from mechrl.core.tree import Tree
 
 # A step borrows the module's flags and some of torch's global ones, so steps take turns.
 _ONE_STEP_AT_A_TIME = threading.RLock()
+_TRACKING = ContextVar("tracking gradients", default=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +83,8 @@ class Step:
             # The clone protects the caller from a network that scales its input in place.
             return tap.offer(name, leaf.clone(), "input")
 
-        needs_grad = any(leaf.requires_grad for leaf in tree.leaves((obs, state)))
+        inputs = tree.leaves((obs, state))
+        needs_grad = _TRACKING.get() or any(leaf.requires_grad for leaf in inputs)
         with self._borrowed(needs_grad and torch.is_grad_enabled()):
             arguments = [tree.map_named(enter, "obs", obs)]
             if state is not None:
@@ -119,6 +122,17 @@ class Step:
             yield
 
 
+@contextmanager
+def tracking_gradients() -> Iterator[None]:
+    """Within this, agents track gradients even if no input requires them, as an edit's may."""
+    token = _TRACKING.set(True)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        _TRACKING.reset(token)
+
+
 def forked_random_state(device: torch.device) -> Any:
     """A context that puts torch's global random state back afterwards."""
     return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
@@ -126,7 +140,8 @@ def forked_random_state(device: torch.device) -> Any:
 
 def swapped_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> Any:
     """A context in which `module` computes with `weights`. It is what functional_call uses."""
-    return _reparametrize_module(module, dict(weights), tie_weights=True)
+    # Unstacked, a module that is registered under two names would be left with the stand-ins.
+    return _reparametrize_module(module, dict(weights), tie_weights=True, stack_weights=True)
 
 
 def _public_name(name: str) -> str:

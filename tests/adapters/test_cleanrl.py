@@ -11,7 +11,6 @@ from torch.distributions import Beta, Categorical, Normal
 from torch.testing import assert_close
 
 import mechrl
-from mechrl.adapters import cleanrl
 from tests.support.environments import Echo
 
 
@@ -213,7 +212,7 @@ def test_an_actor_that_also_has_a_forward_can_be_read_by_its_method(obs):
             return draw(Categorical(logits=self(x / 255.0)), None)
 
     net = DiscreteSac()
-    assert_close(cleanrl.wrap(net, obs)(obs).logits, net.actor(obs / 255))
+    assert_close(mechrl.wrap(net, obs)(obs).logits, net.actor(obs / 255))
 
 
 def test_c51_gives_expected_returns(obs):

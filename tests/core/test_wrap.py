@@ -114,6 +114,15 @@ def test_an_untrained_copy_has_other_weights_and_changes_nothing(kind):
     assert torch.equal(torch.get_rng_state(), generator)
 
 
+def test_an_untrained_copy_leaves_a_module_with_two_names_its_weights():
+    net = Mlp()
+    net.shared = net.fc1
+    weight, expected = net.fc1.weight, net(OBS)[0]
+    agent_of(net).untrained()(OBS)
+    assert net.fc1.weight is weight
+    assert torch.equal(net(OBS)[0], expected)
+
+
 def test_an_untrained_copy_is_a_fresh_initialisation():
     net = Cnn()
     torch.manual_seed(5)
