@@ -49,9 +49,10 @@ class Keep:
         return [site.name for site in self.sites]
 
     def settings(self) -> dict[str, Any]:
-        sites = [str(site) for site in self.sites]
+        whole = [site.name for site in self.sites if site.index is None]
         return {
-            "sites": sites,
+            "sites": [str(site) for site in self.sites],
+            "channel_axes": {name: self.agent.sites.info(name).channel_axis for name in whole},
             "pooled": sorted(self.pooled),
             "dtype": self.dtype and str(self.dtype),
         }

@@ -1,19 +1,24 @@
 """Labels for the steps of a rollout. A label that does not exist at some step is NaN."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from gymnasium.vector.utils import create_empty_array
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mechrl.core import tree
+from mechrl.core.errors import UnknownNameError
 from mechrl.core.inputs import wants_second_argument
 from mechrl.core.tree import Tree
-from mechrl.rollouts.environments import Env
+from mechrl.rollouts.environments import Env, env_name
 from mechrl.rollouts.games import OBSERVATION_NAMES, ready_made_labels
 
-Labeller: TypeAlias = Callable[[Env, Mapping[str, Any]], Mapping[str, Any]]
+# Given the environment, its latest info and its latest observation.
+Labeller: TypeAlias = Callable[[Env, Mapping[str, Any], Any], Mapping[str, Any]]
 ConceptSource: TypeAlias = (
     Callable[..., Mapping[str, Any]] | Mapping[str, Callable[..., Any]] | None
 )
@@ -24,17 +29,45 @@ MAX_OBSERVATION_ENTRIES = 64
 
 def make_labeller(env: Env, concepts: ConceptSource) -> Labeller | None:
     """The game's ready-made labels and the user's, whose functions take `(env)` or `(env, info)`."""
-    labellers = [] if (ready_made := ready_made_labels(env)) is None else [with_info(ready_made)]
+    readers = [] if (ready_made := ready_made_labels(env)) is None else [with_info(ready_made)]
     if isinstance(concepts, Mapping):
-        readers = {name: with_info(read) for name, read in concepts.items()}
-        labellers.append(
-            lambda env, info: {name: read(env, info) for name, read in readers.items()}
-        )
+        named = {name: with_info(read) for name, read in concepts.items()}
+        readers.append(lambda env, info: {name: read(env, info) for name, read in named.items()})
     elif concepts is not None:
-        labellers.append(with_info(concepts))
-    if len(labellers) < 2:
-        return labellers[0] if labellers else None
-    return lambda env, info: {**labellers[0](env, info), **labellers[1](env, info)}
+        readers.append(with_info(concepts))
+
+    def label(env: Env, info: Mapping[str, Any], _: Any) -> Mapping[str, Any]:
+        labels: dict[str, Any] = {}
+        for read in readers:
+            labels.update(read(env, info))
+        return labels
+
+    return label if readers else None
+
+
+def measurer(env: Env, measure: str | Callable[..., Any]) -> Labeller:
+    """One label: a function's, or a concept that is ready-made or an entry of the observation."""
+    if callable(measure):
+        read = with_info(measure)
+        return lambda env, info, _: {"measure": read(env, info)}
+    ready_made = ready_made_labels(env) or (lambda _: {})
+
+    @cache
+    def entries() -> dict[str, tuple[str, int]]:
+        samples = tree.map_leaves(np.asarray, create_empty_array(env.observation_space))
+        return entry_names(samples, env_name(env))
+
+    def label(env: Env, _: Any, obs: Any) -> Mapping[str, Any]:
+        labels = ready_made(env)
+        if measure in labels:
+            return {measure: labels[measure]}
+        if measure not in entries():
+            remedy = "A function of (env) or (env, info) works too."
+            raise UnknownNameError("concept", measure, [*labels, *entries()], remedy)
+        leaf, entry = entries()[measure]
+        return {measure: tree.named_leaves("obs", obs)[leaf][entry]}
+
+    return label
 
 
 def with_info(read: Callable[..., Any]) -> Callable[[Env, Mapping[str, Any]], Any]:

@@ -1,5 +1,6 @@
 """Opening environments, and checking that an agent fits one."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeAlias
@@ -17,17 +18,16 @@ Env: TypeAlias = gym.Env[Any, Any]
 EnvSource: TypeAlias = str | Callable[[], Env] | Env | gym.vector.VectorEnv[Any, Any, Any] | None
 
 # Loading a ROM takes as long as hundreds of steps, so fewer Atari games run at once.
-ENVS_AT_ONCE, ATARI_ENVS_AT_ONCE = 32, 8
+ENVS_AT_ONCE, ATARI_ENVS_AT_ONCE = 32, 16
 
 
 def make_env(env_id: str, **options: Any) -> Env:
     """`gymnasium.make`, with the Atari and MiniGrid ids registered."""
-    if env_id not in gym.registry:
-        import ale_py
+    import ale_py
 
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        if env_id.startswith(("MiniGrid-", "BabyAI-")):
-            import minigrid  # noqa: F401
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # No banner for every copy.
+    if env_id.startswith(("MiniGrid-", "BabyAI-")):
+        import minigrid  # noqa: F401
     try:
         return gym.make(env_id, **options)
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
@@ -43,7 +43,7 @@ def env_name(env: Env) -> str:
     return type(env.unwrapped).__name__ if spec is None else spec.id
 
 
-class EnvPool(ExitStack):
+class EnvPool:
     """Copies of one environment, opened as they are needed and closed on exit.
 
     Each copy is reset and stepped on its own. Gymnasium's vector wrappers reset for you, which ties
@@ -51,32 +51,47 @@ class EnvPool(ExitStack):
     """
 
     def __init__(self, agent: Agent, source: EnvSource, size: int | None) -> None:
-        super().__init__()
+        self.on_exit = ExitStack()
         source = agent.env if source is None else source
         self._given = _given_instances(source)
         self._factory = None if self._given else _factory(agent, source)
-        self.envs: list[Env] = []
-        self.first = self[0]
+        self._by_slot: dict[int, Env] = {}
+        self.first = self._given[0] if self._factory is None else self._open(self._factory)
+        self._freeze_normalisation(self.first)
         usual = ATARI_ENVS_AT_ONCE if is_atari(self.first) else ENVS_AT_ONCE
         self.size = min(size or usual, len(self._given)) if self._given else size or usual
 
+    def __enter__(self) -> "EnvPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.on_exit.close()
+
+    @property
+    def suits_workers(self) -> bool:
+        """An emulator is slow enough to repay a process, and only Linux forks one safely."""
+        return self._factory is not None and is_atari(self.first) and sys.platform == "linux"
+
     def __getitem__(self, slot: int) -> Env:
-        if slot == len(self.envs):
-            env = self._given[slot] if self._factory is None else self._open(self._factory)
+        if slot not in self._by_slot:
+            if self._factory is None:
+                env = self._given[slot]
+            else:
+                env = self._open(self._factory) if self._by_slot else self.first
             self._freeze_normalisation(env)
-            self.envs.append(env)
-        return self.envs[slot]
+            self._by_slot[slot] = env
+        return self._by_slot[slot]
 
     def _open(self, factory: Callable[[], Env]) -> Env:
         env = factory()
         if not isinstance(env, gym.Env):
             raise TypeError(f"The factory must return one gymnasium.Env, but returned {env!r}.")
-        if any(env.unwrapped is other.unwrapped for other in self.envs):
+        if any(env.unwrapped is other.unwrapped for other in self._by_slot.values()):
             raise ValueError(
                 "The factory returned the same environment twice, so episodes would trample on "
                 "each other. Make a new one in each call, or pass the environment itself."
             )
-        self.callback(env.close)
+        self.on_exit.callback(env.close)
         return env
 
     def _freeze_normalisation(self, env: Env) -> None:
@@ -88,7 +103,7 @@ class EnvPool(ExitStack):
                         "would not see what it was trained on. Set its obs_rms to the training run's."
                     )
                 wrapper.update_running_mean = False
-                self.callback(setattr, wrapper, "update_running_mean", True)
+                self.on_exit.callback(setattr, wrapper, "update_running_mean", True)
 
 
 def _wrappers(env: Env) -> Iterator[Env]:

@@ -15,7 +15,7 @@ from mechrl.core.errors import require_positive
 from mechrl.core.intervals import Estimate, mean_estimate
 from mechrl.core.result import Result
 from mechrl.rollouts.environments import EnvPool, EnvSource, env_name
-from mechrl.rollouts.play import Player, act_name, progress_bar
+from mechrl.rollouts.play import Episode, Player, act_name, progress_bar
 
 if TYPE_CHECKING:
     import altair as alt
@@ -49,7 +49,7 @@ class Evaluation(Result):
     def plot(self) -> "alt.TopLevelMixin":
         from mechrl.rollouts.charts import returns_chart
 
-        return returns_chart({str(self.settings.get("agent", "agent")): self})
+        return returns_chart([self.settings.get("agent", "agent")], [self.returns], [self.cut])
 
     def __repr__(self) -> str:
         return f"Evaluation(return {self.estimate:.4g} over {_count(self.cut)})"
@@ -90,7 +90,8 @@ class Comparison(Result):
     def plot(self) -> "alt.TopLevelMixin":
         from mechrl.rollouts.charts import returns_chart
 
-        return returns_chart({"first": self.first, "second": self.second})
+        both = (self.first, self.second)
+        return returns_chart(["first", "second"], [e.returns for e in both], [e.cut for e in both])
 
     def __repr__(self) -> str:
         return f"Comparison(second minus first {self.estimate:.4g} over {_count(self.cut)})"
@@ -158,18 +159,21 @@ def play_out(player: Player, keys: Sequence[int], max_steps: int | None, progres
     returns, label_sums, label_counts = np.zeros((3, len(keys)))
     lengths, cut = np.zeros(len(keys), dtype=np.int64), np.zeros(len(keys), dtype=bool)
     waiting = list(enumerate(keys))[::-1]
+
+    def plan() -> list[Episode]:
+        while waiting and player.has_room:
+            player.start(*waiting.pop())
+        return player.running
+
     with progress_bar(len(keys), "episode", "Playing", progress) as bar:
-        while waiting or player.running:
-            while waiting and player.has_room:
-                player.start(*waiting.pop())
-            episodes = list(player.running)
-            tick, indices = player.advance(episodes), [episode.index for episode in episodes]
+        for tick in player.ticks(plan):
+            indices = [episode.index for episode in tick.episodes]
             returns[indices] += tick.rewards
-            if tick.labels:
+            if tick.labels[0]:
                 labels = np.array([list(row.values()) for row in tick.labels], dtype=float).ravel()
                 label_sums[indices] += np.nan_to_num(labels)
                 label_counts[indices] += ~np.isnan(labels)
-            for episode in episodes:
+            for episode in tick.episodes:
                 if episode.ended or episode.step == max_steps:
                     lengths[episode.index], cut[episode.index] = episode.step, not episode.ended
                     player.stop(episode)

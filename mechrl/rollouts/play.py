@@ -1,7 +1,10 @@
 """The one loop in which agents meet environments."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,34 +22,35 @@ from mechrl.core.inputs import Inputs, as_tensor, wants_second_argument
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
 from mechrl.rollouts.concepts import Labeller
-from mechrl.rollouts.environments import Env, EnvPool, action_mask, require_fit
+from mechrl.rollouts.environments import Env, EnvPool, require_fit
+from mechrl.rollouts.hosts import Host, Moment, open_hosts
 
 
 @dataclass(eq=False)
 class Episode:
-    """An episode under way. `obs` and `info` are what the agent will act on next."""
+    """An episode under way. `now` gives what the agent will act on next, and may wait for it."""
 
     index: int
     slot: int
-    env: Env
     generator: np.random.Generator
-    obs: Any
-    info: dict[str, Any]
+    now: Callable[[], Moment]
     step: int = 0
     ended: bool = False
+    stepping: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Tick:
     """One step of several episodes. The labels describe the moment at which `inputs` was seen."""
 
+    episodes: Sequence[Episode]
     inputs: Inputs
     output: Output
     actions: Shaped[Tensor, "batch *parts"]
     rewards: Float[np.ndarray, " batch"]
     terminated: Bool[np.ndarray, " batch"]
     truncated: Bool[np.ndarray, " batch"]
-    labels: list[Mapping[str, Any]] = field(default_factory=list)
+    labels: Sequence[Mapping[str, Any]]
 
 
 class Player:
@@ -68,7 +72,7 @@ class Player:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed must be a whole number of at least 0, but got {seed!r}.")
         self.agent, self.pool, self.seed = agent, pool, seed
-        self.sites, self.labeller = sites, labeller
+        self.sites, self._hosts = sites, open_hosts(pool, labeller, agent.actions.masked)
         self.running: list[Episode] = []
         self._choose = _chooser(agent, agent.act if act is None else act)
         self._states = agent.initial_state(pool.size)
@@ -84,14 +88,12 @@ class Player:
         slot = self._free_slots.pop()
         sequence = np.random.SeedSequence(self.seed, spawn_key=(index if key is None else key,))
         env_seed, space_seed, action_seed = (sequence.generate_state(3, np.uint64) >> 33).tolist()
-        env = self.pool[slot]
-        env.action_space.seed(space_seed)
-        episode = Episode(
-            index, slot, env, np.random.default_rng(action_seed), *env.reset(seed=env_seed)
-        )
+        answer = self._hosts[slot % len(self._hosts)].ask("reset", slot, env_seed, space_seed)
+        episode = Episode(index, slot, np.random.default_rng(action_seed), lambda: answer()[0])
         self._write_states([slot], self.agent.initial_state(1))
         if not self._fit_is_checked:
-            require_fit(self.agent, env, lambda: self._inputs([episode]))
+            episode.now()  # An error in the environment itself is not a misfit.
+            require_fit(self.agent, self.pool.first, lambda: self._inputs([episode]))
             self._fit_is_checked = True
         self.running.append(episode)
         return episode
@@ -100,26 +102,62 @@ class Player:
         self.running.remove(episode)
         self._free_slots.append(episode.slot)
 
+    def ticks(self, plan: Callable[[], Sequence[Episode]]) -> Iterator[Tick]:
+        """Step the episodes that `plan` names, until it names none.
+
+        With workers, the agent thinks for one half of them while the other half are being stepped.
+        """
+        depth = 1 if isinstance(self._hosts[0], Host) else 2
+        under_way: deque[Callable[[], Tick]] = deque()
+        while True:
+            planned = plan()
+            ready = [episode for episode in planned if not episode.stepping]
+            if ready and len(under_way) < depth:
+                under_way.append(self._begin_step(ready[: -(-len(planned) // depth)]))
+            if not under_way:
+                return
+            if not ready or len(under_way) == depth:
+                yield under_way.popleft()()
+
     def advance(self, episodes: Sequence[Episode], forced: Tensor | None = None) -> Tick:
         """Step `episodes` once, with the agent's actions or with `forced` ones."""
-        inputs = self._inputs(episodes)
+        return self._begin_step(episodes, forced)()
+
+    def _begin_step(
+        self, episodes: Sequence[Episode], forced: Tensor | None = None
+    ) -> Callable[[], Tick]:
+        inputs, labels = self._inputs(episodes), [episode.now().labels for episode in episodes]
         output = self.agent.run(self.agent.inputs(inputs), self.sites)
         _require_finite(inputs, output, episodes)
         # The agent chooses even when overruled, so that its random numbers keep their place.
         chosen = self._choose(output, [episode.generator for episode in episodes])
         actions = _executable(chosen if forced is None else forced, self.pool.first, len(episodes))
-        labels = [_label(self.labeller, each) for each in episodes] if self.labeller else []
-        sent = _for_environment(actions, self.pool.first)
-        rewards, terminated, truncated = map(
-            np.array, zip(*map(_step, episodes, sent), strict=True)
-        )
-        self._remember(episodes, output.state, actions, rewards)
-        return Tick(inputs, output, actions, rewards, terminated, truncated, labels)
+        self._send(episodes, _for_environment(actions, self.pool.first))
+
+        def finish() -> Tick:
+            rewards, terminated, truncated = map(np.array, zip(*map(_land, episodes), strict=True))
+            self._remember(episodes, output.state, actions, rewards)
+            return Tick(episodes, inputs, output, actions, rewards, terminated, truncated, labels)
+
+        return finish
+
+    def _send(self, episodes: Sequence[Episode], actions: Sequence[Any]) -> None:
+        for number, host in enumerate(self._hosts):
+            own = [i for i, each in enumerate(episodes) if each.slot % len(self._hosts) == number]
+            if own:
+                answer = host.ask(
+                    "step", [episodes[i].slot for i in own], [actions[i] for i in own]
+                )
+                for position, i in enumerate(own):
+                    episodes[i].now, episodes[i].stepping = partial(_nth, answer, position), True
 
     def _inputs(self, episodes: Sequence[Episode]) -> Inputs:
-        obs = _stack(self.agent.network.example.obs, [episode.obs for episode in episodes])
-        slots, steps, indices = torch.tensor([(e.slot, e.step, e.index) for e in episodes]).T
-        masks = [action_mask(e.env, e.info) for e in episodes] if self.agent.actions.masked else []
+        moments = [episode.now() for episode in episodes]
+        obs = _stack(self.agent.network.example.obs, [moment.obs for moment in moments])
+        slots, steps, indices = torch.from_numpy(
+            np.array([(e.slot, e.step, e.index) for e in episodes]).T.copy()
+        )
+        masks = [moment.mask for moment in moments if moment.mask is not None]
         mask = torch.from_numpy(np.stack(masks)) if masks else None
         return Inputs(obs, tree.take(self._states, slots), mask, steps, indices)
 
@@ -171,12 +209,6 @@ def _stack(example: Tree, observations: Sequence[Any]) -> Tree:
     return torch.from_numpy(np.array(observations))
 
 
-def _label(labeller: Labeller, episode: Episode) -> Mapping[str, Any]:
-    """Arrays are copied, since they may be the environment's own and about to change."""
-    labels = labeller(episode.env, episode.info)
-    return {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in labels.items()}
-
-
 def _executable(chosen: Any, env: Env, batch: int) -> Tensor:
     space, actions = env.action_space, as_tensor(chosen).detach().cpu()
     shape = (batch, *(space.shape or ()))
@@ -195,16 +227,20 @@ def _for_environment(actions: Tensor, env: Env) -> Any:
     return sent.tolist() if isinstance(space, spaces.Discrete) else sent
 
 
-def _step(episode: Episode, action: Any) -> tuple[float, bool, bool]:
-    episode.obs, reward, terminated, truncated, episode.info = episode.env.step(action)
-    earned = np.asarray(reward, dtype=np.float64).item()
-    if not np.isfinite(earned):
+def _nth(answer: Callable[[], list[Moment]], position: int) -> Moment:
+    return answer()[position]
+
+
+def _land(episode: Episode) -> tuple[float, bool, bool]:
+    """Wait for the episode's step to be taken, and count it."""
+    moment = episode.now()
+    if not math.isfinite(moment.reward):
         raise DivergedError(
-            f"The reward is {earned} at step {episode.step} of episode {episode.index}."
+            f"The reward is {moment.reward} at step {episode.step} of episode {episode.index}."
         )
     episode.step += 1
-    episode.ended = bool(terminated or truncated)
-    return earned, bool(terminated), bool(truncated)
+    episode.ended, episode.stepping = moment.terminated or moment.truncated, False
+    return moment.reward, moment.terminated, moment.truncated
 
 
 def _require_finite(inputs: Inputs, output: Output, episodes: Sequence[Episode]) -> None:
@@ -212,7 +248,7 @@ def _require_finite(inputs: Inputs, output: Output, episodes: Sequence[Episode])
     for name, part in replace(output, cache=None).parts().items():
         parts |= tree.named_leaves(name, part)
     for name, part in parts.items():
-        if not part.is_floating_point() or part.sum().isfinite():
+        if not part.is_floating_point() or math.isfinite(part.sum()):
             continue
         rows = part.reshape(len(part), -1)
         # Minus infinity is how a network masks some of its actions or attention scores.

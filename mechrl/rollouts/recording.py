@@ -89,22 +89,24 @@ class Recorder:
         schedule = Schedule(
             self.steps, self._longest_episode(), earlier.finished if earlier else {}
         )
+
+        def plan() -> list[Episode]:
+            needed, wants_another = schedule.plan(player.running)
+            while wants_another and player.has_room:
+                episode = player.start(schedule.begin())
+                if earlier is not None:
+                    earlier.catch_up(episode)
+                needed, wants_another = schedule.plan(player.running)
+            return needed
+
         with progress_bar(self.steps, "step", "Recording", self.progress) as bar:
             bar.update(earlier.steps if earlier else 0)
-            while True:
-                needed, wants_another = schedule.plan(player.running)
-                if wants_another and player.has_room:
-                    episode = player.start(schedule.begin())
-                    if earlier is not None:
-                        earlier.catch_up(episode)
-                    continue
-                if not needed:
-                    return
-                yield self.columns(player.advance(needed))
-                for episode in filter(self._is_over, needed):
+            for tick in player.ticks(plan):
+                yield self.columns(tick)
+                for episode in filter(self._is_over, tick.episodes):
                     schedule.end(episode)
                     player.stop(episode)
-                bar.update(min(len(needed), self.steps - bar.n))
+                bar.update(min(len(tick.episodes), self.steps - bar.n))
 
     def _is_over(self, episode: Episode) -> bool:
         return episode.ended or episode.step == self.max_steps
@@ -136,7 +138,8 @@ def _on_disk(recorder: Recorder, settings: Mapping[str, Any], path: PathLike) ->
         earlier, asked = None, recorder.steps
         if writer.shards:
             earlier = Earlier(writer.folder, settings, recorder.player, recorder.columns)
-            recorder.steps = max(asked, writer.manifest["steps"])
+            if writer.manifest["complete"]:  # Asking for less must not hide what is there.
+                recorder.steps = max(asked, writer.manifest["steps"])
         stored = earlier.steps if earlier else 0
         for count, rows in enumerate(recorder.rows(earlier)):
             if count == 0:

@@ -110,6 +110,16 @@ class Rollout:
             raise UnknownNameError("recorded site", name, self.sites, remedy)
         return f"sites/{name}"
 
+    def channel_axis(self, column: str) -> int:
+        """The axis of a row that holds channels: as the agent has it, or else by the row's rank."""
+        shape, name = self.columns[column].shape[1:], column.removeprefix("sites/")
+        if len(shape) < 2:
+            return 0
+        usual = len(shape) - 1
+        if len(shape) == 3:  # A picture's colours may come last.
+            usual = 2 if column.startswith("obs") and shape[2] < shape[0] else 0
+        return int(self.settings.get("channel_axes", {}).get(name, usual))
+
     def read(self, name: str) -> Tensor:
         """A whole column. One that is on disk is refused if it would not fit in memory."""
         if name not in self.columns:

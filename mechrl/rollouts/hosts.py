@@ -1,0 +1,140 @@
+"""Where environments are stepped: in this process, or in workers while the agent thinks."""
+
+import multiprocessing
+import signal
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from joblib import cpu_count
+
+from mechrl.rollouts.concepts import Labeller
+from mechrl.rollouts.environments import Env, EnvPool, action_mask
+
+SECONDS_TO_CLOSE = 2
+
+
+class Moment(NamedTuple):
+    """What follows a reset or a step. The mask and the labels go with the new observation."""
+
+    obs: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    mask: np.ndarray | None
+    labels: Mapping[str, Any]
+
+
+class Host:
+    """Resets and steps environments in this process."""
+
+    def __init__(self, pool: EnvPool, labeller: Labeller | None, masked: bool) -> None:
+        self.pool, self.labeller, self.masked = pool, labeller, masked
+
+    def ask(self, method: str, *args: Any) -> Callable[[], list[Moment]]:
+        """Call a method, and return a function that gives its answer."""
+        answer = getattr(self, method)(*args)
+        return lambda: answer
+
+    def reset(self, slot: int, env_seed: int, space_seed: int) -> list[Moment]:
+        env = self.pool[slot]
+        env.action_space.seed(space_seed)
+        obs, info = env.reset(seed=env_seed)
+        return [self._moment(env, obs, 0.0, False, False, info)]
+
+    def step(self, slots: Sequence[int], actions: Sequence[Any]) -> list[Moment]:
+        envs = [self.pool[slot] for slot in slots]
+        return [self._moment(env, *env.step(a)) for env, a in zip(envs, actions, strict=True)]
+
+    def _moment(
+        self, env: Env, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> Moment:
+        goes_on = not (terminated or truncated)
+        mask = action_mask(env, info) if self.masked and goes_on else None
+        labels = self.labeller(env, info, obs) if self.labeller and goes_on else {}
+        # An array may be the environment's own, and about to change.
+        labels = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in labels.items()}
+        earned = reward if type(reward) is float else np.asarray(reward, dtype=float).item()
+        return Moment(obs, earned, bool(terminated), bool(truncated), mask, labels)
+
+
+class Worker:
+    """A forked copy of a host, which answers in the order in which it is asked."""
+
+    def __init__(self, host: Host, earlier: Sequence["Worker"]) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        ours = [worker._connection for worker in (*earlier, self)]
+        fork = multiprocessing.get_context("fork")
+        self._process = fork.Process(target=_serve, args=(host, theirs, ours), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._awaited: deque[list[Moment]] = deque()
+
+    def ask(self, method: str, *args: Any) -> Callable[[], list[Moment]]:
+        answer: list[Moment] = []
+        self._awaited.append(answer)
+        self._talk(self._connection.send, (method, args))
+
+        def wait() -> list[Moment]:
+            while not answer:
+                received = self._talk(self._connection.recv)
+                if isinstance(received, Exception):
+                    raise received
+                self._awaited.popleft().extend(received)
+            return answer
+
+        return wait
+
+    def close(self) -> None:
+        self._connection.close()
+        self._process.join(SECONDS_TO_CLOSE)
+        self._process.kill()
+
+    def _talk(self, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return action(*args)
+        except (EOFError, ConnectionError) as error:
+            raise RuntimeError(
+                "An environment's worker process died. Pass envs=1 to run it in this process."
+            ) from error
+
+
+def open_hosts(pool: EnvPool, labeller: Labeller | None, masked: bool) -> Sequence[Host | Worker]:
+    """Workers if the pool is worth them, which it then closes; else this process."""
+    host, cores = Host(pool, labeller, masked), cpu_count() if pool.suits_workers else 1
+    count = min(cores, pool.size // 2)
+    if cores < 2 or count < 1 or multiprocessing.current_process().daemon:
+        return [host]
+    workers: list[Worker] = []
+    for _ in range(count):
+        workers.append(Worker(host, workers))
+        pool.on_exit.callback(workers[-1].close)
+    # torch's threads spin while they wait, on cores that the workers need.
+    pool.on_exit.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(max(min(cores - count, torch.get_num_threads()), 1))
+    return workers
+
+
+def _serve(host: Host, connection: Connection, inherited: Sequence[Connection]) -> None:
+    for each in inherited:  # Otherwise this worker would not notice if the main process died.
+        each.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)  # A fork has none of torch's other threads, and would wait for them.
+    host.pool.on_exit.pop_all()  # What the main process has opened is its own to close.
+    with host.pool:
+        try:
+            while True:
+                method, args = connection.recv()
+                connection.send(_answer(host, method, args))
+        except (EOFError, ConnectionError):
+            return
+
+
+def _answer(host: Host, method: str, args: Sequence[Any]) -> list[Moment] | Exception:
+    try:
+        return getattr(host, method)(*args)
+    except Exception as error:
+        return error

@@ -1,0 +1,58 @@
+"""An intervention's effect on return, beside its controls."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechrl.core.errors import UnknownNameError
+from mechrl.core.intervals import Estimate, mean_estimate
+from mechrl.core.result import Result
+
+if TYPE_CHECKING:
+    import altair as alt
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trial(Result):
+    """Returns on the same seeds for the intact agent, then the intervention, then each control."""
+
+    arms: list[str]
+    returns: Float[Tensor, "arm episode"]
+    cut: Bool[Tensor, "arm episode"]
+
+    @property
+    def values(self) -> Float[Tensor, "arm episode"]:
+        return self.returns
+
+    def change(self, arm: str, against: str | None = None) -> Estimate:
+        """An arm's return minus the intact agent's, or minus another arm's, paired by seed."""
+        return mean_estimate(self._returns(arm) - self._returns(against or self.arms[0]))
+
+    @property
+    def matters(self) -> bool:
+        """Whether the intervention surely costs return, and surely more than every control does."""
+        intact, tested, *controls = self.arms
+        return all(self.change(tested, other).high < 0 for other in (intact, *controls))
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(
+            {"arm": arm, "return": float(returns.mean())}
+            | dict(zip(("change", "low", "high"), self.change(arm), strict=True))
+            | {"cut": int(cut.sum())}
+            for arm, returns, cut in zip(self.arms, self.returns, self.cut, strict=True)
+        )
+
+    def plot(self) -> "alt.TopLevelMixin":
+        from mechrl.rollouts.charts import returns_chart
+
+        return returns_chart(self.arms, self.returns, self.cut)
+
+    def _returns(self, arm: str) -> Tensor:
+        if arm not in self.arms:
+            raise UnknownNameError("arm", arm, self.arms)
+        return self.returns[self.arms.index(arm)]
