@@ -1,5 +1,6 @@
 from . import patching as patching
 from . import probes as probes
+from . import report as report
 from . import steering as steering
 from .adapters.minari import from_minari as from_minari
 from .adapters.transformer_lens import to_activation_cache as to_activation_cache
@@ -22,6 +23,7 @@ from .core.sites import Site as Site
 from .core.window import Window as Window
 from .loading import load as load
 from .loading import wrap as wrap
+from .results import load_result as load_result
 from .rollouts.environments import make_env as make_env
 from .rollouts.evaluation import compare as compare
 from .rollouts.evaluation import evaluate as evaluate

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -156,13 +157,17 @@ def _generalise(small: _Recorder, large: _Recorder, index: int) -> Node:
 
 
 def _merge(small: Any, large: Any) -> Any:
-    if small is large or (
-        torch.equal(small, large) if isinstance(small, Tensor) else small == large
-    ):
+    if small is large or _equal(small, large):
         return large
     if type(small) is int and small % SMALL == 0 and small // SMALL * LARGE == large:
         return PerRow(small // SMALL)
     raise UncapturableError
+
+
+def _equal(small: Any, large: Any) -> bool:
+    if isinstance(small, np.ndarray):
+        return np.array_equal(small, large)
+    return torch.equal(small, large) if isinstance(small, Tensor) else small == large
 
 
 def _layout(small: Tensor, large: Tensor) -> Layout:

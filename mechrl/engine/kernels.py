@@ -24,6 +24,12 @@ def linear(
     return functional.linear(input, weight, bias)
 
 
+def gram(x: Float[Tensor, "row feature"]) -> Float[Tensor, "feature feature"]:
+    """`x.T @ x`."""
+    columns = x.T.contiguous()
+    return linear(columns, columns)
+
+
 def conv2d(input: Float[Tensor, "batch channel y x"], *args: Any, **kwargs: Any) -> Tensor:
     """`F.conv2d` in the channels-last format, which spares oneDNN two reorderings."""
     if input.ndim == 4:

@@ -5,7 +5,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechrl.core import tree
-from mechrl.core.errors import require_positive
+from mechrl.core.errors import NotApplicableError, require_positive
 from mechrl.rollouts.rollout import Rollout
 
 CANDIDATES = 1024
@@ -22,7 +22,9 @@ def pairs_by_action(rollout: Rollout, pairs: int = 64, *, seed: int = 0) -> tupl
     differs = _act_differently(sample)
     corrupt = differs.any(1).nonzero()[:pairs, 0]
     if not len(corrupt):
-        raise ValueError("The agent takes the same action throughout, so there is nothing to pair.")
+        raise NotApplicableError(
+            "The agent takes the same action throughout, so there is nothing to pair."
+        )
     distances = _distances(sample, corrupt).masked_fill(~differs[corrupt], torch.inf)
     return sample[distances.argmin(1)], sample[corrupt]
 

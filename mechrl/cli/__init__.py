@@ -1,0 +1,31 @@
+"""The `mechrl` command. Commands import what they need when they run, so that help is instant."""
+
+import os
+import sys
+
+import typer
+
+from mechrl.cli import report
+
+app = typer.Typer(
+    help="Mechanistic interpretability for policy networks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.callback()(lambda: None)  # Typer would otherwise drop the name of a lone command.
+app.command()(report.report)
+
+
+def main() -> None:
+    """Run a command. A failure is one message and exit status 1; MECHRL_DEBUG=1 adds the traceback."""
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # Frames are drawn off screen.
+        os.environ.setdefault(driver, "dummy")
+    try:
+        app()
+    except Exception as error:
+        if os.environ.get("MECHRL_DEBUG"):
+            raise
+        is_explained = isinstance(error, ValueError | OSError | MemoryError | ImportError)
+        sys.exit(f"Error: {error}" if is_explained else f"Error: {type(error).__name__}: {error}")

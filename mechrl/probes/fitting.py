@@ -1,0 +1,169 @@
+"""Probing every site for every concept, beside the controls."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from mechrl.core.agent import Agent
+from mechrl.core.errors import require_memory, require_positive
+from mechrl.probes import metrics
+from mechrl.probes.crossfit import Fitted, Task, cross_fit
+from mechrl.probes.features import Features, Read, narrowed
+from mechrl.probes.labels import ConceptChoice, Kinds, Split, by_missingness, read_concepts
+from mechrl.probes.scores import ProbeScores
+from mechrl.rollouts.play import progress_bar
+from mechrl.rollouts.replay import replay
+from mechrl.rollouts.rollout import Rollout
+
+# An untrained copy's activations go to a temporary folder beyond this size.
+REPLAYED_IN_MEMORY_BYTES = 1_000_000_000
+
+BySite: TypeAlias = Mapping[str, Mapping[str, Fitted]]
+
+
+def fit(
+    rollout: Rollout,
+    concepts: ConceptChoice = None,
+    sites: str | Sequence[str] | None = None,
+    *,
+    kind: Kinds = None,
+    read: Read = "flat",
+    agent: Agent | None = None,
+    untrained: int = 3,
+    observation: bool = True,
+    penalty: float | None = None,
+    folds: int = 5,
+    max_features: int | None = 2048,
+    seed: int = 0,
+    progress: bool = True,
+) -> ProbeScores:
+    """Fit a linear probe for each site and concept, and score it on held-out episodes.
+
+    A score shows that a concept can be read from a site, not that the agent uses it.
+
+    Args:
+        concepts: Labels by name, or names in `rollout.concepts`; by default, all of those. NaN or
+            None is a missing label.
+        sites: By default, every recorded site.
+        kind: "regression" or "classes", for all concepts or by name. Otherwise text, two values,
+            and integers with up to ten values are classes.
+        read: A feature map "flat", "pooled" over positions, or by "position" against a map of labels.
+        agent: The agent whose untrained copies are a control; by default, the one that was recorded.
+        untrained: How many untrained copies to probe. They differ by more than episodes do, so it
+            takes two or more to call a concept learned.
+        observation: Whether to probe the raw observation. Shuffled labels are always probed.
+        penalty: A fixed `alpha` (one over `C` for classes) in place of one tuned on other episodes.
+        max_features: A wider site is read through this many principal components, which is exact
+            if there are no more steps than that.
+    """
+    require_positive(folds=folds, max_features=max_features)
+    if folds < 2 or (penalty is not None and not penalty > 0):
+        raise ValueError(f"Probes need folds >= 2 and penalty > 0, but got {folds} and {penalty}.")
+    names = recorded_sites(rollout, sites)
+    positions = _shared_positions({site: Features.of(rollout, site, read) for site in names})
+    usable, skipped = read_concepts(rollout, concepts, kind, positions)
+    episode = rollout.episode.repeat_interleave(positions.numel())
+    split = partial(Split.of, episode, folds=folds, seed=seed)
+    tasks = [Task(same, split(~same[0].values.isnan()), penalty) for same in by_missingness(usable)]
+    descriptions: dict[str, str] = {}
+
+    def probe(source: Features, shuffled: bool = False) -> dict[str, Fitted]:
+        width = min(source.width, max_features or source.width, max(source.count, 512))
+        require_memory(8 * (folds + 5) * width**2, f"Probing {source.name}", "Lower max_features.")
+        source = narrowed(source, max_features, seed)
+        descriptions.setdefault(source.name, source.description)
+        return {k: v for task in tasks for k, v in cross_fit(source, task, shuffled).items()}
+
+    agent = agent or rollout.agent
+    copies = untrained if agent and "obs" in rollout.trees else 0
+    with progress_bar(len(names) * (1 + copies), "site", "Probing", progress) as bar:
+
+        def probe_sites(source: Rollout, shuffled: bool) -> BySite:
+            fits = {}
+            for site in names:
+                if shuffled or site in source.sites:
+                    fits[site] = probe(Features.of(source, site, read), shuffled)
+                bar.update()
+            return fits
+
+        trained, by_copy = probe_sites(rollout, shuffled=True), []
+        for copy in range(copies):
+            assert agent is not None
+            with _untrained_replay(agent, rollout, names, seed + copy) as control:
+                by_copy.append(probe_sites(control, shuffled=False))
+    seen = _observation(rollout, read, positions) if observation else None
+    raw = {} if seen is None else probe(seen)
+    return ProbeScores(
+        tallies={c.name: _stack_arms(c.name, trained, raw, by_copy) for c in usable},
+        metrics={c.name: metrics.BALANCED_ACCURACY if c.classes else metrics.R2 for c in usable},
+        probes={
+            site: {name: fit.probe for name, fit in fits.items()} for site, fits in trained.items()
+        },
+        read=descriptions,
+        skipped=skipped,
+        settings={**rollout.settings, "steps": len(rollout), "folds": folds, "probe_seed": seed},
+    )
+
+
+def recorded_sites(rollout: Rollout, sites: str | Sequence[str] | None) -> list[str]:
+    names = [sites] if isinstance(sites, str) else list(rollout.sites if sites is None else sites)
+    if not names:
+        raise ValueError("There are no sites to read. Name some in record(sites=...).")
+    return names
+
+
+def _shared_positions(features: Mapping[str, Features]) -> torch.Size:
+    shapes = {site: tuple(each.positions) for site, each in features.items()}
+    first = next(iter(features.values()))
+    if len(set(shapes.values())) > 1 or (first.read == "position" and not first.positions):
+        raise ValueError(
+            f"read='position' needs feature maps of one size, but the sites' are {shapes}. Name the "
+            "sites that match the labels."
+        )
+    return first.positions
+
+
+def _observation(rollout: Rollout, read: Read, positions: torch.Size) -> Features | None:
+    """The raw observation is never pooled, which would weaken it as a control."""
+    if "obs" not in rollout.trees or (positions and not isinstance(rollout.trees["obs"], str)):
+        return None
+    features = Features.of(rollout, "obs", read if positions else "flat")
+    return features if features.positions == positions else None
+
+
+@contextmanager
+def _untrained_replay(
+    agent: Agent, rollout: Rollout, sites: Sequence[str], seed: int
+) -> Iterator[Rollout]:
+    names = [site for site in sites if site in agent.sites and site in rollout.sites]
+    pooled = [site for site in names if site in rollout.settings.get("pooled", ())]
+    row = sum(rollout.sites[site].numel() for site in names)
+    with tempfile.TemporaryDirectory() as folder:
+        path = folder if 4 * row * len(rollout) > REPLAYED_IN_MEMORY_BYTES else None
+        fresh = agent.untrained(seed)
+        yield replay(fresh, rollout, sites=names, pool=pooled, path=path, progress=False)
+
+
+def _stack_arms(
+    concept: str, trained: BySite, observation: Mapping[str, Fitted], untrained: Sequence[BySite]
+) -> Tensor:
+    by_site = []
+    for site, fits in trained.items():
+        own, controls = (
+            fits[concept],
+            [observation, *(copy.get(site) for copy in untrained or [{}])],
+        )
+        tallies = [
+            own.tally,
+            own.shuffled_tally,
+            *(c[concept].tally if c else None for c in controls),
+        ]
+        by_site.append(
+            torch.stack([own.tally * torch.nan if x is None else x for x in tallies], dim=1)
+        )
+    return torch.stack(by_site, dim=1)

@@ -1,0 +1,171 @@
+"""Putting each result into words that claim no more than its controls allow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mechrl.core.intervals import Estimate, jackknife, sum_by
+from mechrl.patching import Effects
+from mechrl.probes import ProbeScores
+from mechrl.report.page import Panel
+from mechrl.rollouts.evaluation import Evaluation
+from mechrl.rollouts.trial import Trial
+from mechrl.steering import SteeringCurve
+
+MOST_NAMED = 4
+
+
+def returns(evaluation: Evaluation, play: Mapping[str, Any]) -> Panel:
+    cut = f" within {play['max_steps']} steps" if evaluation.cut.any() else ""
+    finding = (
+        f"The agent scores {evaluation.estimate}{cut}, over {len(evaluation.returns)} episodes."
+    )
+    caption = "Each episode's return, with their mean and its interval."
+    return Panel(
+        "Return", [finding], evaluation, caption, f"mechrl.evaluate(agent, env, {_named(play)})"
+    )
+
+
+def probes(scores: ProbeScores, max_features: int) -> Panel:
+    frame = scores.to_frame()
+    learned = (
+        frame[frame["learned"]].sort_values("gain", ascending=False).drop_duplicates("concept")
+    )
+    others = frame[frame["decodable"] & ~frame["concept"].isin(learned["concept"])]
+    others = others.sort_values("score", ascending=False).drop_duplicates("concept")
+    absent = [
+        name for name in scores.concepts if name not in {*frame[frame["decodable"]]["concept"]}
+    ]
+    findings = []
+    if len(learned):
+        best = learned.iloc[0]
+        rest = [
+            f"{x.concept} at {x.site} ({x.score:.2f} against {x.untrained:.2f})"
+            for x in learned[1:].itertuples()
+        ]
+        findings.append(
+            f"Training made {best.concept} easier to read at {best.site}: a probe scores "
+            f"{Estimate(best.score, best.low, best.high):.2f}, against {best.untrained:.2f} in "
+            f"untrained copies, {best.observation:.2f} from the raw observation and "
+            f"{best.shuffled:.2f} with shuffled episodes."
+            + (f" So too {_listed(rest)}." if rest else "")
+        )
+    if len(others):
+        named = [
+            f"{x.concept} ({x.score:.2f} against {x.untrained:.2f})" for x in others.itertuples()
+        ]
+        findings.append(
+            f"Readable, but not surely more so than in untrained copies: {_listed(named)}."
+        )
+    if absent:
+        findings.append(
+            f"No probe surely beats both chance and shuffled episodes for {_listed(absent)}."
+        )
+    caption = (
+        "Linear probes, scored on held-out episodes: 0 is chance and 1 is perfect. A concept that "
+        "untrained copies show as well was not put there by training, and one that can be read need "
+        f"not be used. Wider sites are read through {max_features} principal components."
+    )
+    seed = scores.settings["probe_seed"]
+    code = f"mechrl.probes.fit(rollout, max_features={max_features}, seed={seed})"
+    return Panel("What the agent represents", findings, scores, caption, code)
+
+
+def patching(effects: Effects, site: str, channels: Sequence[int], seed: int) -> Panel:
+    values, pairs = effects.values[site], len(effects.gap)
+    episode = torch.arange(pairs) if effects.episode is None else effects.episode
+    sums = sum_by(torch.stack([values[:, channels].sum(1), effects.gap], dim=1).double(), episode)
+    share = Estimate(*map(float, jackknife(sums, lambda total: total[..., 0] / total[..., 1])))
+    typical = values.mean(1).sum() * len(channels) / effects.gap.sum()
+    finding = (
+        f"At {site}, the strongest {len(channels)} of {values.shape[1]} channels "
+        f"({_listed([str(each) for each in channels])}), patched one at a time, add up to {share:.0%} "
+        f"of what turns one action into another. As many average channels add up to {typical:.0%}."
+    )
+    caption = (
+        f"{pairs} pairs of similar states in which the agent acts differently. Each cell takes one "
+        "channel from the other state, and shows how far that moves the agent toward the other "
+        f"action. Taking everything moves it by {effects.gap.mean():.3g}. The strongest channels are "
+        "picked on these same pairs, so their test is the knockout below."
+    )
+    code = (
+        f"clean, corrupt = mechrl.patching.pairs_by_action(rollout, {pairs}, seed={seed})\n"
+        f"mechrl.patching.sweep(agent, clean, corrupt, sites={list(effects.values)})"
+    )
+    return Panel("Which channels drive its actions", [finding], effects, caption, code)
+
+
+def knockout(trial: Trial, play: Mapping[str, Any]) -> Panel:
+    site, channels, (_, chosen, random) = (
+        trial.settings["site"],
+        trial.settings["channels"],
+        trial.arms,
+    )
+    verdict = (
+        "The agent needs them more than others" if trial.matters else "That does not set them apart"
+    )
+    finding = (
+        f"Holding those channels at their mean changes the return by {trial.change(chosen):+.3g}; "
+        f"holding as many random ones, by {trial.change(random):+.3g}. {verdict}."
+    )
+    caption = (
+        f"The same seeds, intact and with {len(channels)} channels of {site} held at their mean."
+    )
+    code = f"mechrl.patching.knockout(agent, rollout, {site!r}, {channels}, env, {_named(play)})"
+    return Panel("Whether it needs them", [finding], trial, caption, code)
+
+
+def steering(curve: SteeringCurve, concept: str, play: Mapping[str, Any]) -> Panel:
+    site, measure, strongest = (
+        curve.settings["site"],
+        curve.settings["measure"],
+        curve.strengths[-1],
+    )
+    returns, random = (curve.change(curve.returns, arm, -1) for arm in (0, 1))
+    moved = ""
+    if curve.measured is not None:
+        up, down = (curve.change(curve.measured, 0, level) for level in (-1, 0))
+        beats = "steeper" if curve.slope_over_control().low > 0 else "not shown to be steeper"
+        moved = (
+            f" Its mean {concept} changes by {up:+.3g}, and by {down:+.3g} the other way: {beats} "
+            "than for random directions."
+        )
+    finding = (
+        f"Steering {site} toward high {concept} at strength {strongest:g} changes the return by "
+        f"{returns:+.3g}; random directions of that size change it by {random:+.3g}.{moved}"
+    )
+    caption = (
+        f"The direction runs from the mean activation where {concept} is in its lowest quarter to that "
+        "in its highest. An agent that is told that a quantity is high may well act to lower it. Bands "
+        "are intervals of the paired change from strength 0."
+    )
+    code = (
+        f"x = rollout.concepts[{concept!r}]\n"
+        f"high, low = x >= x.nanquantile(0.75), x <= x.nanquantile(0.25)\n"
+        f"direction = mechrl.steering.contrast(rollout, {site!r}, high, low)\n"
+        f"mechrl.steering.sweep(agent, direction, env, measure={measure!r}, {_named(play)})"
+    )
+    return Panel("What steering does", [finding], curve, caption, code)
+
+
+def notes(shown: Sequence[Panel], max_steps: int) -> list[str]:
+    if not any(getattr(panel.result, "cut", torch.zeros(0)).any() for panel in shown):
+        return []
+    return [
+        f"Episodes are shortened: each is cut at {max_steps} steps to keep the report quick. Returns "
+        "count only those steps, so they are not whole games' scores. --max-steps raises the limit."
+    ]
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = (
+        [*names[:MOST_NAMED], f"{len(names) - MOST_NAMED} more"]
+        if len(names) > MOST_NAMED
+        else names
+    )
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def _named(options: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())

@@ -1,0 +1,16 @@
+"""Opening a saved result without knowing its kind."""
+
+import importlib
+from typing import Any
+
+from mechrl.core.files import PathLike, Stored
+
+# A kind can be loaded once the module that defines it has been imported.
+MODULES = ("rollouts.evaluation", "rollouts.trial", "patching", "probes.scores", "steering")
+
+
+def load_result(path: PathLike) -> Any:
+    """Load anything that was written by `.save("name.safetensors")`. No code in the file is run."""
+    for module in MODULES:
+        importlib.import_module(f"mechrl.{module}")
+    return Stored.load(path)

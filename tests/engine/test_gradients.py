@@ -1,0 +1,26 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mechrl
+from mechrl.engine.gradients import gradients
+from tests.support.networks import NETWORKS, agent_of, situations
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_gradients_equal_finite_differences_at_every_site(kind, monkeypatch):
+    monkeypatch.setattr("mechrl.engine.blocks.BLOCK_ENTRIES", 1)
+    agent = agent_of(NETWORKS[kind]().double())
+    inputs = agent.inputs(situations(agent, 3))
+    blocks = [
+        found for _, found in gradients(agent, inputs, list(agent.sites), mechrl.targets.value)
+    ]
+    for site, shape in agent.sites.items():
+        heading = torch.randn(shape).double()
+        up, down = (
+            agent.edited(mechrl.Steer(site, heading, step))(inputs) for step in (1e-7, -1e-7)
+        )
+        along = (torch.cat([block[site] for block in blocks]) * heading).flatten(1).sum(1)
+        if not site.startswith(("relu", "max_pool", "block")):  # Their zeros sit on a kink.
+            assert_close(along, (up.value - down.value) / 2e-7, atol=1e-5, rtol=1e-4, msg=site)
+    assert all(parameter.grad is None for parameter in agent.module.parameters())
