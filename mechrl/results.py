@@ -6,7 +6,15 @@ from typing import Any
 from mechrl.core.files import PathLike, Stored
 
 # A kind can be loaded once the module that defines it has been imported.
-MODULES = ("rollouts.evaluation", "rollouts.trial", "patching", "probes.scores", "steering")
+MODULES = (
+    "rollouts.evaluation",
+    "rollouts.trial",
+    "patching",
+    "probes.erasure",
+    "probes.scores",
+    "probes.sensitivity",
+    "steering",
+)
 
 
 def load_result(path: PathLike) -> Any:

@@ -52,6 +52,20 @@ def toward(other: Output) -> Target:
     return action_gap
 
 
+def action(index: int) -> Target:
+    """One action's log-probability, or its Q-value less the mean, or one part of a continuous one."""
+
+    def action(output: Output) -> PerRow:
+        if output.logits is not None:
+            return output.logits.log_softmax(-1)[:, index]
+        if output.q is not None:
+            legal = output.q > ILLEGAL
+            return output.q[:, index] - (output.q * legal).sum(-1) / legal.sum(-1)
+        return _need(output.action, "an action").flatten(1)[:, index]
+
+    return action
+
+
 def logit_gap(output: Output, context: Context) -> PerRow:
     """The lead of the unedited agent's best action over its second best. Zero if it has no other."""
     best = _need(context.baseline.scores, "logits or Q-values").topk(2, dim=-1)

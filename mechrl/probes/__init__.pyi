@@ -1,3 +1,10 @@
+from .amnesia import amnesic as amnesic
+from .erasure import Erase as Erase
+from .erasure import Eraser as Eraser
+from .erasure import leace as leace
 from .fitting import fit as fit
+from .patterns import cav as cav
 from .probe import Probe as Probe
 from .scores import ProbeScores as ProbeScores
+from .sensitivity import Sensitivity as Sensitivity
+from .sensitivity import tcav as tcav

@@ -87,11 +87,17 @@ def read_concepts(
 
 def one_concept(rollout: Rollout, concept: Any, kind: Kind | None = None) -> Concept:
     """A concept given by its name in the rollout, or by its labels."""
-    chosen = concept if isinstance(concept, str | Mapping) else {"concept": concept}
-    found, _ = read_concepts(rollout, chosen, kind)
+    found, _ = read_concepts(rollout, as_choice(concept), kind)
     if len(found) > 1:
         raise ValueError(f"This takes one concept, with one label per step, but got {len(found)}.")
     return found[0]
+
+
+def as_choice(concept: Any) -> ConceptChoice:
+    """Bare labels get a name. A list of distinct strings is names, not a label for each step."""
+    is_names = isinstance(concept, list | tuple) and len(set(map(str, concept))) == len(concept)
+    is_names = is_names and all(isinstance(name, str) for name in concept)
+    return concept if is_names or isinstance(concept, str | Mapping) else {"concept": concept}
 
 
 def as_concept(name: str, labels: np.ndarray, kind: Kind | None) -> Concept:

@@ -47,9 +47,11 @@ class Evaluation(Result):
         return frame.reset_index(names="episode")
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.rollouts.charts import returns_chart
+        from mechrl.core.charts import samples_chart
 
-        return returns_chart([self.settings.get("agent", "agent")], [self.returns], [self.cut])
+        return samples_chart(
+            {self.settings.get("agent", "agent"): self.returns}, "Return", [self.cut]
+        )
 
     def __repr__(self) -> str:
         return f"Evaluation(return {self.estimate:.4g} over {_count(self.cut)})"
@@ -88,10 +90,10 @@ class Comparison(Result):
         )
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.rollouts.charts import returns_chart
+        from mechrl.core.charts import samples_chart
 
-        both = (self.first, self.second)
-        return returns_chart(["first", "second"], [e.returns for e in both], [e.cut for e in both])
+        both = {"first": self.first.returns, "second": self.second.returns}
+        return samples_chart(both, "Return", [self.first.cut, self.second.cut])
 
     def __repr__(self) -> str:
         return f"Comparison(second minus first {self.estimate:.4g} over {_count(self.cut)})"

@@ -48,9 +48,9 @@ class Trial(Result):
         )
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.rollouts.charts import returns_chart
+        from mechrl.core.charts import samples_chart
 
-        return returns_chart(self.arms, self.returns, self.cut)
+        return samples_chart(dict(zip(self.arms, self.returns, strict=True)), "Return", self.cut)
 
     def _returns(self, arm: str) -> Tensor:
         if arm not in self.arms:

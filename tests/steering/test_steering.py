@@ -1,43 +1,17 @@
-import gymnasium as gym
-import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 import mechrl
 from mechrl import patching, steering
 from tests.support.data import noise, rollout_of
 from tests.support.networks import NETWORKS, agent_of
-
-
-class Pointer(gym.Env):
-    """The reward is minus the squared distance of the action from the first of eight random numbers."""
-
-    observation_space = gym.spaces.Box(-np.inf, np.inf, (8,))
-    action_space = gym.spaces.Box(-100, 100, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.left, self.pointed = 10, None
-        return self._observe(), {}
-
-    def step(self, action):
-        self.left, self.pointed = self.left - 1, float(action[0])
-        reward = -((self.pointed - self.obs[0]) ** 2)
-        return self._observe(), reward, self.left == 0, False, {}
-
-    def _observe(self):
-        self.obs = self.np_random.normal(size=8).astype(np.float32)
-        return self.obs
+from tests.support.planted import pointer_agent
 
 
 @pytest.fixture
 def pointer():
-    """Its hidden layer copies the observation, and only unit 0 is read."""
-    net = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 1, bias=False))
-    net[0].weight.data, net[1].weight.data = torch.eye(8), torch.eye(8)[:1]
-    return mechrl.wrap(net, example=torch.zeros(1, 8), outputs="action", env=Pointer)
+    return pointer_agent()
 
 
 def test_a_contrast_is_the_difference_of_means_with_the_sites_spread():

@@ -49,3 +49,24 @@ class Echo(gym.Env):
     def _observe(self):
         self.observation_space.seed(int(self.np_random.integers(2**31)))
         return self.observation_space.sample()
+
+
+class Pointer(gym.Env):
+    """The reward is minus the squared distance of the action from the first of eight random numbers."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (8,))
+    action_space = gym.spaces.Box(-100, 100, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left, self.pointed = 10, None
+        return self._observe(), {}
+
+    def step(self, action):
+        self.left, self.pointed = self.left - 1, float(action[0])
+        reward = -((self.pointed - self.obs[0]) ** 2)
+        return self._observe(), reward, self.left == 0, False, {}
+
+    def _observe(self):
+        self.obs = self.np_random.normal(size=8).astype(np.float32)
+        return self.obs
