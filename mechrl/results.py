@@ -11,8 +11,14 @@ MODULES = (
     "rollouts.trial",
     "patching",
     "probes.erasure",
+    "probes.exemplars",
+    "probes.learning",
+    "probes.lenses",
+    "probes.maps",
+    "probes.maximisation",
     "probes.scores",
     "probes.sensitivity",
+    "probes.similarity",
     "steering",
 )
 
