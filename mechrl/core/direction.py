@@ -48,6 +48,10 @@ class Direction(Stored):
         basis = self.basis.flatten(1).to(rows.device)
         return rows.flatten(1).to(basis.dtype) @ basis.T
 
+    def project(self, rows: Float[Tensor, "batch *site"]) -> Float[Tensor, "batch *site"]:
+        """The part of each row that lies along this direction."""
+        return (self.coordinates(rows) @ self.basis.flatten(1).to(rows.device)).view(rows.shape)
+
     def random(self, seed: int) -> "Direction":
         """A control: a uniformly random direction with the same site, rank and spread."""
         generator = torch.Generator().manual_seed(seed)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torch import Tensor
+
 from mechrl.core.agent import Agent
 from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
@@ -16,8 +18,8 @@ def row_blocks(agent: Agent, batch: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, batch, size))
 
 
-def run_rows(agent: Agent, inputs: Inputs, rows: slice, sites: Sequence[str]) -> Output:
-    """A slice of a batch, with each row still known to edits by its place in the whole."""
+def run_rows(agent: Agent, inputs: Inputs, rows: slice | Tensor, sites: Sequence[str]) -> Output:
+    """Some rows of a batch, with each row still known to edits by its place in the whole."""
     context = agent.context(inputs)
     return agent.run(inputs[rows], sites, replace(context, rows=context.rows[rows]))
 

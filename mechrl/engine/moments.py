@@ -82,7 +82,8 @@ class Moments:
         self, weights: Float[Tensor, "*model feature label"], bias: Float[Tensor, "*model label"]
     ) -> Float[Tensor, "*model label"]:
         """The sum over these rows of (y - x @ weights - bias) squared."""
-        quadratic = (weights * (self.xx @ weights - 2 * self.xy)).sum(-2)
+        by_label = weights.mT.contiguous()  # So that all models take one matrix product.
+        quadratic = torch.linalg.vecdot(by_label, (by_label @ self.xx).sub_(self.xy.T, alpha=2))
         return self.yy + quadratic + bias * (2 * (self.x @ weights - self.y) + self.count * bias)
 
 

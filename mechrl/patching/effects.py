@@ -9,46 +9,67 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechrl.core.errors import UnknownNameError
-from mechrl.core.intervals import grouped_mean
+from mechrl.core.intervals import grouped_mean, jackknife, sum_by
 from mechrl.core.result import Result
 
 if TYPE_CHECKING:
     import altair as alt
     import pandas as pd
 
+# A pair's gap is too small below this share of the mean gap, or below what rounding makes.
+SMALL_GAP, ROUNDING = 0.01, 1e-5
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Result):
-    """For each site, the target with one part patched minus the target without, pair by pair.
+    """For each site, the target with one part changed minus the target without, row by row.
 
-    `gap` is the target on clean minus the target on corrupt: what patching everything would give.
-    Intervals go by the corrupt states' `episode` where they came from a rollout, and else by pair.
+    `gap` is what patching everything would give, and None for an ablation. Intervals go by `episode`
+    where the states came from a rollout, and else by row.
     """
 
     values: Mapping[str, Float[Tensor, "batch *part"]]
-    gap: Float[Tensor, " batch"]
+    gap: Float[Tensor, " batch"] | None
     episode: Int[Tensor, " batch"] | None = None
 
+    @property
+    def normalised(self) -> dict[str, Float[Tensor, "batch *part"]]:
+        """Each effect as a share of its pair's gap; NaN where that gap is too small to divide by."""
+        gap = self._require_gap()
+        gap = gap.where(gap.abs() > max(SMALL_GAP * float(gap.abs().mean()), ROUNDING), torch.nan)
+        return {site: x / gap.view(-1, *[1] * (x.ndim - 1)) for site, x in self.values.items()}
+
+    def share(self, effects: Float[Tensor, "batch *part"]) -> tuple[Tensor, Tensor, Tensor]:
+        """The share of the gap that some effects close, over all pairs, with its interval.
+
+        It is a ratio of sums, so a pair with next to no gap counts for next to nothing, and gaps of
+        opposite signs do not cancel. It is NaN if all gaps are next to nothing.
+        """
+        gap = self._require_gap().view(-1, *[1] * (effects.ndim - 1)).expand_as(effects)
+        size = gap.abs() if gap.abs().mean() > ROUNDING else gap * torch.nan
+        sums = sum_by(torch.stack([effects * gap.sign(), size], dim=-1).double(), self._episodes())
+        return jackknife(sums, lambda total: total[..., 0] / total[..., 1])
+
     def top(self, site: str, k: int = 5) -> list[int]:
-        """The parts of a site with the largest mean effect, strongest first."""
+        """The parts that go furthest the way of the gap or, in an ablation, either way."""
         if site not in self.values:
             raise UnknownNameError("swept site", site, self.values)
-        return self.values[site].flatten(1).mean(0).argsort(descending=True)[:k].tolist()
+        values = self.values[site].flatten(1)
+        means = values.mean(0).abs() if self.gap is None else self.gap.sign() @ values
+        return means.argsort(descending=True)[:k].tolist()
 
     def to_frame(self) -> "pd.DataFrame":
-        """Each part's mean effect with its interval, and the mean size of the effect."""
+        """Each part's mean effect with its interval, the mean size, and its `share` of the gap."""
         import pandas as pd
 
-        episode = torch.arange(len(self.gap)) if self.episode is None else self.episode
         frames = []
         for site, values in self.values.items():
-            effect, low, high = grouped_mean(values.flatten(1), episode)
-            columns = {
-                "effect": effect,
-                "low": low,
-                "high": high,
-                "size": values.flatten(1).abs().mean(0),
-            }
+            values = values.flatten(1)
+            columns = dict(
+                zip(("effect", "low", "high"), grouped_mean(values, self._episodes()), strict=True)
+            )
+            columns["size"] = values.abs().mean(0)
+            columns |= {} if self.gap is None else {"share": self.share(values)[0]}
             frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()})
             frames.append(frame.reset_index(names="part").assign(site=site))
         return pd.concat(frames, ignore_index=True)[["site", "part", *columns]]
@@ -56,4 +77,15 @@ class Effects(Result):
     def plot(self) -> "alt.TopLevelMixin":
         from mechrl.patching.charts import effects_chart
 
-        return effects_chart(self.to_frame(), self.settings.get("by", "part"))
+        by = self.settings.get("by", "part")
+        widths = {site: x.shape[-1] for site, x in self.values.items() if by == "position"}
+        return effects_chart(self.to_frame(), by, widths)
+
+    def _episodes(self) -> Int[Tensor, " batch"]:
+        rows = len(next(iter(self.values.values())))
+        return torch.arange(rows) if self.episode is None else self.episode
+
+    def _require_gap(self) -> Float[Tensor, " batch"]:
+        if self.gap is None:
+            raise ValueError("An ablation has no clean-to-corrupt gap to be a share of.")
+        return self.gap

@@ -1,11 +1,18 @@
-"""Clean and corrupt pairs mined from a rollout."""
+"""Clean and corrupt pairs without handwork: mined from a rollout, or made by an edit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError, require_positive
+from mechrl.core.inputs import Inputs, as_tensor
+from mechrl.core.tree import Tree
+from mechrl.rollouts.concepts import KNOWN_ONLY_AFTERWARDS
 from mechrl.rollouts.rollout import Rollout
 
 CANDIDATES = 1024
@@ -16,33 +23,83 @@ def pairs_by_action(rollout: Rollout, pairs: int = 64, *, seed: int = 0) -> tupl
 
     Returns `(clean, corrupt)`. Continuous actions differ if they are further apart than is typical.
     """
-    require_positive(pairs=pairs)
-    order = torch.randperm(len(rollout), generator=torch.Generator().manual_seed(seed))
-    sample = rollout[order[: max(CANDIDATES, pairs)]]
-    differs = _act_differently(sample)
-    corrupt = differs.any(1).nonzero()[:pairs, 0]
-    if not len(corrupt):
-        raise NotApplicableError(
-            "The agent takes the same action throughout, so there is nothing to pair."
-        )
-    distances = _distances(sample, corrupt).masked_fill(~differs[corrupt], torch.inf)
-    return sample[distances.argmin(1)], sample[corrupt]
-
-
-def _act_differently(sample: Rollout) -> Tensor:
+    sample = rollout[_candidates(torch.arange(len(rollout)), pairs, seed)]
     scores = sample.outputs.scores
     actions = (sample.actions if scores is None else scores.argmax(-1)).reshape(len(sample), -1)
     apart = torch.cdist(actions.double(), actions.double(), p=1)
-    return apart > (apart.mean() if actions.is_floating_point() else 0)
+    differs = apart > (apart.mean() if actions.is_floating_point() else 0)
+    if not differs.any():
+        raise NotApplicableError("The agent takes the same action throughout, so nothing pairs up.")
+    return _nearest(sample, differs, tree.leaves(sample.obs), pairs)
 
 
-def _distances(sample: Rollout, rows: Int[Tensor, " pair"]) -> Tensor:
-    """Squared distances between observations, in which a vector's entries count alike."""
-    total = torch.zeros(len(rows), len(sample))
-    for leaf in tree.leaves(sample.obs):
-        flat = leaf.reshape(len(leaf), -1).float()
-        flat = flat - flat.mean(0)
-        variance = flat.square().mean(0) if leaf.ndim <= 2 else flat.square().mean()
-        flat = flat / (variance * flat.shape[1]).sqrt().clamp_min(1e-12)
-        total += torch.cdist(flat[rows], flat).square()
-    return total
+def pairs_by_concept(
+    rollout: Rollout,
+    concept: Any,
+    pairs: int = 64,
+    *,
+    apart: float | None = None,
+    match: Sequence[str] | None = None,
+    seed: int = 0,
+) -> tuple[Rollout, Rollout]:
+    """Random steps, each with the step that is most alike except that a concept is higher there.
+
+    Returns `(clean, corrupt)`, with the concept higher in `clean`.
+
+    Args:
+        concept: A name in `rollout.concepts`, or one number for each step.
+        apart: How much higher, at least. By default, one standard deviation.
+        match: The concepts to be alike in. By default all others, or else the observation.
+    """
+    values = as_tensor(rollout.concepts[concept] if isinstance(concept, str) else concept).double()
+    if values.shape != (len(rollout),):
+        raise ValueError(
+            f"A concept needs {len(rollout)} numbers, but has shape {tuple(values.shape)}."
+        )
+    labelled = (~values.isnan()).nonzero()[:, 0]
+    rows = _candidates(labelled, pairs, seed)
+    higher = values[rows] - values[rows, None]
+    differs = (higher > 0) & (higher >= (values[labelled].std() if apart is None else apart))
+    if not differs.any():
+        raise NotApplicableError("No two steps are that far apart in the concept.")
+    if match is None:
+        match = [name for name in rollout.concepts if name not in KNOWN_ONLY_AFTERWARDS]
+    others = [rollout.concepts[name][rows] for name in match]
+    others = [x for x in others if not torch.equal(x.double(), values[rows])]
+    return _nearest(rollout[rows], differs, others or tree.leaves(rollout[rows].obs), pairs)
+
+
+def pairs_by_edit(obs: Any, edit: Callable[[Tree], Tree]) -> tuple[Inputs, Inputs]:
+    """Observations, or `rollout[rows]`, beside `edit(obs)`, which may change its copy in place.
+
+    Both keep the recurrent state, so they differ in this step's observation alone.
+    """
+    clean = getattr(obs, "inputs", obs)
+    clean = clean if isinstance(clean, Inputs) else Inputs(tree.map_leaves(as_tensor, obs))
+    copy = tree.map_leaves(lambda leaf: as_tensor(leaf).clone(), clean.obs)
+    edited = edit(copy)
+    return clean, replace(clean, obs=copy if edited is None else edited)
+
+
+def _candidates(rows: Tensor, pairs: int, seed: int) -> Tensor:
+    require_positive(pairs=pairs)
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+    return rows[order[: max(CANDIDATES, 2 * pairs)]]
+
+
+def _nearest(
+    sample: Rollout, allowed: Bool[Tensor, "corrupt clean"], features: Sequence[Tensor], pairs: int
+) -> tuple[Rollout, Rollout]:
+    corrupt = allowed.any(1).nonzero()[:pairs, 0]
+    distances = torch.zeros(len(corrupt), len(sample))
+    for points in map(_on_one_scale, features):
+        distances += torch.cdist(points[corrupt], points).square()
+    return sample[distances.masked_fill(~allowed[corrupt], torch.inf).argmin(1)], sample[corrupt]
+
+
+def _on_one_scale(values: Tensor) -> Float[Tensor, "step feature"]:
+    """A vector's entries count alike, and a missing one is far from all that are present."""
+    flat = values.reshape(len(values), -1).float()
+    flat = flat - flat.nanmean(0)
+    variance = flat.square().nanmean(0) if values.ndim <= 2 else flat.square().nanmean()
+    return (flat / variance.sqrt().clamp_min(1e-12)).nan_to_num(nan=10.0) / flat.shape[1] ** 0.5

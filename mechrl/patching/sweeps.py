@@ -1,32 +1,40 @@
-"""Patching each part of each site in turn."""
+"""Patching or ablating each part of each site in turn."""
 
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechrl.core import targets
 from mechrl.core.agent import Agent, SiteNames
+from mechrl.core.direction import Direction
 from mechrl.core.errors import UnknownNameError, require_memory
-from mechrl.core.sites import Site, SiteInfo
+from mechrl.core.inputs import Inputs
+from mechrl.core.output import Output
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import run_in_blocks, run_rows
-from mechrl.engine.variants import Variants
+from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.engine.variants import Block, Variants
 from mechrl.patching.effects import Effects
+from mechrl.patching.parts import By, cut
 
-By: TypeAlias = Literal["channel", "unit", "site"]
+Places: TypeAlias = SiteNames | Direction | Iterable[Direction] | None
+Mode: TypeAlias = Literal["denoise", "noise"]
+Value: TypeAlias = Literal["mean", "zero", "resample"]
 
 
 def sweep(
     agent: Agent,
     clean: Any,
     corrupt: Any,
-    sites: SiteNames | None = None,
+    sites: Places = None,
     *,
     by: By = "channel",
     target: Target | None = None,
+    mode: Mode = "denoise",
     state: Tree = None,
     carry: bool = False,
 ) -> Effects:
@@ -36,55 +44,164 @@ def sweep(
 
     Args:
         clean, corrupt: Paired batches: observations, `rollout[rows]` or `mechrl.Inputs`.
-        sites: By default, the hidden layers.
-        by: "channel" (a unit of a vector, a head of attention), "unit" or the whole "site".
-        target: By default, the agent's preference for its action on `clean` over that on `corrupt`.
+        sites: By default, the hidden layers. Directions are patched one by one, each at its site.
+        by: "site", "channel" (a unit of a vector), "unit", "position", "head" or "token".
+        target: By default, the preference for the other batch's action over this one's.
+        mode: "denoise" shows what is enough to restore the clean behaviour. "noise" runs `clean`
+            with parts of `corrupt`, and shows what it cannot do without.
         state: A recurrent agent's state for both batches, where they are bare observations.
         carry: Whether a patch at a recurrent layer shows in the state that the target sees.
     """
-    episode = getattr(corrupt, "episode", None)
-    clean, corrupt = agent.inputs(clean, state), agent.inputs(corrupt, state)
-    if len(clean) != len(corrupt):
+    if mode not in get_args(Mode):
+        raise UnknownNameError("mode", mode, get_args(Mode))
+    source, base = (clean, corrupt) if mode == "denoise" else (corrupt, clean)
+    episode = getattr(base, "episode", None)
+    source, base = agent.inputs(source, state), agent.inputs(base, state)
+    if len(source) != len(base):
+        sizes = (len(source), len(base))[:: 1 if mode == "denoise" else -1]
         raise ValueError(
-            f"Patching pairs states one to one, but got {len(clean)} clean and {len(corrupt)} "
-            "corrupt observations. pairs_by_action(rollout) builds both."
+            f"Patching pairs states one to one, but got {sizes[0]} clean and {sizes[1]} corrupt "
+            "observations. pairs_by_action(rollout) builds both."
         )
-    parts = {site: _parts(site, agent.sites.info(site.name), by) for site in agent.resolve(sites)}
-    size = 4 * len(clean) * sum(entries[..., 0].numel() for entries in parts.values())
-    require_memory(size, "This sweep's result", "Use fewer pairs, or by='channel'.")
-
-    target = target or targets.toward(run_in_blocks(agent, clean))
-    names = {site: agent.sites.info(site.name).name for site in parts}
-    effects: dict[Site, list[Tensor]] = {site: [] for site in parts}
-    gaps = []
-    for block in Variants(agent, corrupt, target, list(names.values()), carry).blocks():
-        read = [*names.values(), *targets.sites_read_by(target)]
-        on_clean = run_rows(agent, clean, block.rows, read)
-        gaps.append(block.effect_of(on_clean))
-        for site, entries in parts.items():
-            source = (on_clean.cache or {})[names[site]]
-            effect = block.replace_each(names[site], entries.flatten(0, -2), source)
-            effects[site].append(effect.unflatten(1, entries.shape[:-1]))
-    values = {str(site): torch.cat(blocks).cpu() for site, blocks in effects.items()}
-    settings = {"agent": agent.name, "by": by, "target": getattr(target, "__name__", "custom")}
-    return Effects(values, torch.cat(gaps).cpu(), episode, settings=settings | {"carry": carry})
+    target = target or targets.toward(run_in_blocks(agent, source))
+    cuts = _cuts(agent, sites, by)
+    read = [*(each.site for each in cuts), *targets.sites_read_by(target)]
+    values, gap = _sweep(
+        agent, base, cuts, target, carry, lambda rows: run_rows(agent, source, rows, read)
+    )
+    return Effects(
+        values, gap, episode, settings=_settings(agent, cuts, by, target, carry, mode=mode)
+    )
 
 
-def _parts(site: Site, info: SiteInfo, by: By) -> Int[Tensor, "*part entry"]:
-    """The flat positions of each part that is to be patched."""
-    if by not in get_args(By):
-        raise UnknownNameError("kind of part", by, get_args(By))
-    entries = site.entries(info.shape)
-    if by == "site":
-        return entries.reshape(1, -1)
-    if by == "unit" or len(info.shape) < 2:
-        return torch.atleast_1d(entries).unsqueeze(-1)
-    stride = info.shape[info.channel_axis + 1 :].numel()
-    entries = entries.flatten()
-    channels, order = (entries // stride % info.shape[info.channel_axis]).sort(stable=True)
-    sizes = channels.unique_consecutive(return_counts=True)[1]
-    if (sizes != sizes[0]).any():
-        raise ValueError(f"{site} takes more of some channels than of others. Use by='unit'.")
-    by_channel = entries[order].view(len(sizes), -1)
-    # The channels stay in the order in which the index names them.
-    return by_channel[order.view(len(sizes), -1)[:, 0].argsort()]
+def ablate(
+    agent: Agent,
+    obs: Any,
+    sites: Places = None,
+    *,
+    by: By = "channel",
+    value: Value = "mean",
+    reference: Any = None,
+    target: Target = targets.chosen_action,
+    state: Tree = None,
+    carry: bool = False,
+    seed: int = 0,
+) -> Effects:
+    """Ablate each part of each site, and score the change. The other options are `sweep`'s.
+
+    Args:
+        value: "mean" or "resample" (another state's values) keep the site among those that the
+            network knows; "zero" may not, and so can blame a part that carries no information.
+        reference: The states to average or to draw from; by default, `obs`.
+    """
+    if value not in get_args(Value):
+        raise UnknownNameError("ablation", value, get_args(Value))
+    base, cuts = agent.inputs(obs, state), _cuts(agent, sites, by)
+    names = [each.site for each in cuts]
+    others = base if reference is None else agent.inputs(reference, state)
+    if value != "zero" and reference is None and len(base) < 2:
+        raise ValueError(f"value={value!r} needs other states than this one. Pass reference=.")
+    if value == "resample":
+        drawn = _draw_others(len(base), len(others), reference is None, seed)
+        values, _ = _sweep(
+            agent,
+            base,
+            cuts,
+            target,
+            carry,
+            lambda rows: run_rows(agent, others, drawn[rows], names),
+        )
+    else:
+        held = (
+            _means(agent, others, names)
+            if value == "mean"
+            else {n: torch.zeros(1, *agent.sites[n]) for n in names}
+        )
+        values, _ = _sweep(agent, base, cuts, target, carry, lambda _: Output(cache=held))
+    settings = _settings(agent, cuts, by, target, carry, value=value, seed=seed)
+    return Effects(values, None, getattr(obs, "episode", None), settings=settings)
+
+
+@dataclass(frozen=True, eq=False)
+class _Cut:
+    """A site's parts, shown under `label`: sets of entries, or the whole site along directions."""
+
+    label: str
+    site: str
+    entries: Int[Tensor, "*part entry"]
+    directions: tuple[Direction, ...] = ()
+
+    def effects(self, block: Block, source: Tensor) -> Float[Tensor, "batch *part"]:
+        if not self.directions:
+            found = block.replace_each(self.site, self.entries.flatten(0, -2), source)
+            return found.unflatten(1, self.entries.shape[:-1])
+        base = block.activations[self.site].float()
+        moved = (base + along.project(source.to(base) - base) for along in self.directions)
+        return torch.cat([block.replace_each(self.site, self.entries, x) for x in moved], dim=1)
+
+
+def _cuts(agent: Agent, places: Any, by: By) -> list[_Cut]:
+    places = (
+        list(places) if isinstance(places, Iterable) and not isinstance(places, str) else places
+    )
+    listed = places if isinstance(places, list) else [places]
+    directions = [place for place in listed if isinstance(place, Direction)]
+    if not directions and by != "direction":
+        infos = {site: agent.sites.info(site.name) for site in agent.resolve(places)}
+        return [_Cut(str(site), info.name, cut(site, info, by)) for site, info in infos.items()]
+    if len(directions) != len(listed):
+        raise ValueError("To sweep by direction, sites= must hold Directions and nothing else.")
+    cuts = []
+    for site in agent.resolve(list(dict.fromkeys(each.site for each in directions))):
+        info, own = agent.sites.info(site.name), tuple(d for d in directions if d.site == site.name)
+        if any(each.basis.shape[1:] != info.shape for each in own):
+            raise ValueError(f"A direction at {site} does not have its shape, {tuple(info.shape)}.")
+        cuts.append(_Cut(site.name, info.name, cut(site, info, "direction"), own))
+    return cuts
+
+
+def _sweep(
+    agent: Agent,
+    base: Inputs,
+    cuts: list[_Cut],
+    target: Target,
+    carry: bool,
+    source: Callable[[slice], Output],
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Each cut's effects and, if `source` gives whole outputs, the effect of taking everything."""
+    size = 4 * len(base) * sum(each.entries[..., 0].numel() for each in cuts)
+    require_memory(size, "This sweep's result", "Use fewer states, or by='channel'.")
+    by_block, gaps = [], []
+    for block in Variants(agent, base, target, [each.site for each in cuts], carry).blocks():
+        other = source(block.rows)
+        cache = other.cache or {}
+        by_block.append({each.label: each.effects(block, cache[each.site]).cpu() for each in cuts})
+        if other.action is not None and cache.keys() >= {*targets.sites_read_by(target)}:
+            gaps.append(block.effect_of(other).cpu())
+    values = {label: torch.cat([block[label] for block in by_block]) for label in by_block[0]}
+    return values, torch.cat(gaps) if gaps else None
+
+
+def _means(agent: Agent, inputs: Inputs, sites: list[str]) -> Mapping[str, Tensor]:
+    sums = dict.fromkeys(sites, torch.zeros(()))
+    for rows in row_blocks(agent, len(inputs)):
+        cache = run_rows(agent, inputs, rows, sites).cache or {}
+        sums = {
+            site: total + cache[site].sum(0, dtype=torch.float64) for site, total in sums.items()
+        }
+    return {site: (total / len(inputs)).float()[None] for site, total in sums.items()}
+
+
+def _draw_others(count: int, among: int, is_same_batch: bool, seed: int) -> Int[Tensor, " batch"]:
+    generator = torch.Generator().manual_seed(seed)
+    if not is_same_batch:
+        return torch.randint(among, (count,), generator=generator)
+    return (torch.arange(count) + torch.randint(1, among, (count,), generator=generator)) % among
+
+
+def _settings(
+    agent: Agent, cuts: list[_Cut], by: By, target: Target, carry: bool, **others: Any
+) -> dict[str, Any]:
+    by = "direction" if any(each.directions for each in cuts) else by
+    name = getattr(target, "__name__", "custom")
+    return {"agent": agent.name, "by": by, "target": name, "carry": carry, **others}

@@ -6,11 +6,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechrl.engine.kernels import linear
 from mechrl.engine.moments import Moments
 from mechrl.probes.models import Models, choose_penalties
 
 # Per sample and in units of a feature's variance, from nearly the mean to nearly least squares.
 PENALTIES = torch.logspace(3, -6, 10, dtype=torch.float64)
+# Up to either of these, a factorisation for each penalty is quick, and more exact.
+FEW_PENALTIES, NARROW = 3, 256
 
 
 def fit_ridge(
@@ -40,15 +43,29 @@ def fit_ridge(
 def solve(
     moments: Moments, scale: Float[Tensor, " feature"], penalties: Float[Tensor, " penalty"]
 ) -> tuple[Float[Tensor, "penalty feature label"], Float[Tensor, "penalty label"]]:
-    """Weights and biases at each penalty; NaN at one too weak to make up for rounding.
-
-    Ten Cholesky factorisations take less time than one eigendecomposition.
-    """
+    """Weights and biases at each penalty; NaN at one too weak to make up for rounding."""
     scatter, cross = moments.x_scatter(), moments.xy_scatter()
+    if (scale != 1).any():
+        scatter, cross = scatter / scale.outer(scale), cross / scale[:, None]
+    is_slow = len(penalties) > FEW_PENALTIES and len(scale) > NARROW
+    weights = (_by_eigenvectors if is_slow else _by_cholesky)(scatter, cross, penalties)
+    weights = weights / scale[:, None]
+    return weights, moments.y_mean - moments.x_mean @ weights
+
+
+def _by_cholesky(scatter: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:
     diagonal, solutions = scatter.diagonal().clone(), []
     for penalty in penalties:
-        scatter.diagonal().copy_(diagonal + penalty * scale.square())
+        scatter.diagonal().copy_(diagonal + penalty)
         factor, failed = torch.linalg.cholesky_ex(scatter)
         solutions.append(cross * torch.nan if failed else torch.cholesky_solve(cross, factor))
-    weights = torch.stack(solutions)
-    return weights, moments.y_mean - moments.x_mean @ weights
+    return torch.stack(solutions)
+
+
+def _by_eigenvectors(scatter: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:
+    """One decomposition for all penalties, in the single precision that the sums were formed in."""
+    unit = scatter.diagonal().max().clamp_min(torch.finfo(torch.float).tiny)
+    variances, axes = torch.linalg.eigh((scatter / unit).float())
+    variances = variances.clamp_min(variances[-1] * torch.finfo(torch.float).eps) * unit
+    along_axes = (cross.T @ axes.double()) / (variances + penalties[:, None, None])
+    return linear(along_axes.float(), axes).mT.double()

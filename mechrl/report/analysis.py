@@ -17,6 +17,7 @@ from mechrl.probes import ProbeScores
 from mechrl.report import panels
 from mechrl.report.frames import draw_frames
 from mechrl.report.page import Panel, Report
+from mechrl.rollouts.concepts import KNOWN_ONLY_AFTERWARDS
 from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.evaluation import evaluate
 from mechrl.rollouts.recording import record
@@ -27,7 +28,6 @@ FRAMES, PAIRS, MOST_SITES, MOST_FEATURES = 6, 128, 8, 512
 LARGEST_VECTOR = 2000
 # Where the agent is: the concepts in which steering shows most plainly.
 OWN_POSITION = ("player_y", "player_x", "cart_position")
-KNOWN_ONLY_AFTERWARDS = ("return_to_go", "time_to_end")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mechrl.core.intervals import Estimate, jackknife, sum_by
+from mechrl.core.intervals import Estimate
 from mechrl.patching import Effects
 from mechrl.probes import ProbeScores
 from mechrl.report.page import Panel
@@ -73,11 +73,9 @@ def probes(scores: ProbeScores, max_features: int) -> Panel:
 
 
 def patching(effects: Effects, site: str, channels: Sequence[int], seed: int) -> Panel:
-    values, pairs = effects.values[site], len(effects.gap)
-    episode = torch.arange(pairs) if effects.episode is None else effects.episode
-    sums = sum_by(torch.stack([values[:, channels].sum(1), effects.gap], dim=1).double(), episode)
-    share = Estimate(*map(float, jackknife(sums, lambda total: total[..., 0] / total[..., 1])))
-    typical = values.mean(1).sum() * len(channels) / effects.gap.sum()
+    values, pairs = effects.values[site], len(effects.values[site])
+    share = Estimate(*map(float, effects.share(values[:, channels].sum(1))))
+    typical = effects.share(values.mean(1) * len(channels))[0]
     finding = (
         f"At {site}, the strongest {len(channels)} of {values.shape[1]} channels "
         f"({_listed([str(each) for each in channels])}), patched one at a time, add up to {share:.0%} "
@@ -86,7 +84,7 @@ def patching(effects: Effects, site: str, channels: Sequence[int], seed: int) ->
     caption = (
         f"{pairs} pairs of similar states in which the agent acts differently. Each cell takes one "
         "channel from the other state, and shows how far that moves the agent toward the other "
-        f"action. Taking everything moves it by {effects.gap.mean():.3g}. The strongest channels are "
+        f"action. The strongest channels are "
         "picked on these same pairs, so their test is the knockout below."
     )
     code = (

@@ -1,0 +1,63 @@
+"""Cutting a site into the parts that a sweep changes one at a time."""
+
+from typing import Literal, TypeAlias, get_args
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechrl.core.errors import UnknownNameError
+from mechrl.core.lens import PER_HEAD_HOOKS
+from mechrl.core.sites import Site, SiteInfo
+
+By: TypeAlias = Literal["site", "channel", "unit", "position", "head", "token", "direction"]
+
+
+def cut(site: Site, info: SiteInfo, by: By) -> Int[Tensor, "*part entry"]:
+    """The flat positions, within a row, of each part. Parts of a narrowed site form one list."""
+    if by not in get_args(By):
+        raise UnknownNameError("kind of part", by, get_args(By))
+    entries = site.entries(info.shape)
+    if by == "unit":
+        return torch.atleast_1d(entries).unsqueeze(-1)
+    axes = _axes(info, by)
+    if not axes:
+        return entries.reshape(1, -1)
+    whole = torch.arange(info.shape.numel()).view(info.shape).movedim(axes, tuple(range(len(axes))))
+    whole = whole.reshape(*whole.shape[: len(axes)], -1)
+    return whole if site.index is None else _within(whole.flatten(0, -2), entries.flatten(), site)
+
+
+def _axes(info: SiteInfo, by: By) -> tuple[int, ...]:
+    """The axes that tell one part from another."""
+    name, rank = info.name.partition("@")[0], len(info.shape)
+    others = tuple(axis for axis in range(rank) if axis != info.channel_axis)
+    has_heads = rank == 3 and (
+        name.endswith(("pattern", "scores", *PER_HEAD_HOOKS)) or info.kind == "attention"
+    )
+    if by in ("site", "direction") or rank == 0:
+        return ()
+    if by == "channel" or (by == "head" and has_heads):
+        return (info.channel_axis,)
+    if by == "token" and (rank == 2 or has_heads):
+        return others[:1]  # In an attention pattern, that is the query.
+    if by == "position" and others:
+        return others[:1] if has_heads else others
+    raise ValueError(
+        f"{info.name!r}, of shape {tuple(info.shape)}, has no {by} axis. Name sites that do, such as "
+        "attn.z for heads, the residual stream for tokens or a feature map for positions."
+    )
+
+
+def _within(
+    parts: Int[Tensor, "part entry"], picked: Tensor, site: Site
+) -> Int[Tensor, "part entry"]:
+    """The picked entries by part, with the parts in the order in which the index names them."""
+    part_of = torch.empty(parts.numel(), dtype=torch.long)
+    part_of[parts] = torch.arange(len(parts))[:, None]
+    labels, order = part_of[picked].sort(stable=True)
+    sizes = labels.unique_consecutive(return_counts=True)[1]
+    if (sizes != sizes[0]).any():
+        raise ValueError(f"{site} takes more of some parts than of others. Use by='unit'.")
+    order = order.view(len(sizes), -1)
+    return picked[order[order[:, 0].argsort()]]
