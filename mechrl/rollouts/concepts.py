@@ -25,6 +25,7 @@ ConceptSource: TypeAlias = (
 
 # Beyond this a vector is a flattened picture or memory dump, not a list of concepts.
 MAX_OBSERVATION_ENTRIES = 64
+KNOWN_ONLY_AFTERWARDS = ("return_to_go", "time_to_end")
 
 
 def make_labeller(env: Env, concepts: ConceptSource) -> Labeller | None:
@@ -94,13 +95,14 @@ def sum_to_end(
     step: Int[Tensor, " step"],
     ended: Bool[Tensor, " step"],
 ) -> Float[Tensor, " step"]:
-    """The sum of `values` from each step to its episode's end; NaN if that end was not recorded."""
+    """The sum of `values` from each step to its episode's end; NaN unless all of that is here."""
     order = time_order(episode, step)
     lengths = episode[order].unique_consecutive(return_counts=True)[1]
     last = (lengths.cumsum(0) - 1).repeat_interleave(lengths)
     ordered = values[order].double()
     running = ordered.cumsum(0)
-    sums = (running[last] - running + ordered).masked_fill(~ended[order][last], torch.nan)
+    is_whole = step[order][last] - step[order] == last - torch.arange(len(last))
+    sums = (running[last] - running + ordered).where(ended[order][last] & is_whole, torch.nan)
     return torch.empty_like(sums).index_copy_(0, order, sums).float()
 
 

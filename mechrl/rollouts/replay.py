@@ -42,19 +42,18 @@ def replay(
         raise ValueError("This rollout has no observations to replay.")
     keep = Keep.of(agent, sites, pool, dtype)
     parts = _in_time(keep, rollout) if agent.recurrent else _at_once(keep, rollout)
-    kept = [
-        name for name in rollout.columns if not name.startswith(("sites/", "outputs/", "state"))
-    ]
+    own = rollout.apart()
+    kept = [name for name in own.columns if not name.startswith(("sites/", "outputs/", "state"))]
     trees = {"obs": rollout.trees["obs"]}
     trees |= {"state": skeleton("state", agent.initial_state(1))} if agent.recurrent else {}
     settings = {**rollout.settings, **keep.settings(), "replayed_by": agent.name}
     parts = _with_progress(parts, len(rollout), progress)
     if path is not None:
         copied = (
-            (rows, {name: rollout[rows].read(name) for name in kept} | new) for rows, new in parts
+            (rows, {name: own[rows].read(name) for name in kept} | new) for rows, new in parts
         )
         return replace(storage.write(path, copied, trees, settings, len(rollout)), agent=agent)
-    shared = {name: rollout.column(name) for name in kept}
+    shared = {name: own.columns[name] for name in kept}
     return Rollout(shared | _gathered(parts, len(rollout)), trees, settings, agent)
 
 

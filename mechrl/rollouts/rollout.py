@@ -135,7 +135,14 @@ class Rollout:
         column = self.columns[name]
         if self.rows is None:
             return column
-        return column[self.rows] if isinstance(column, Tensor) else _Narrowed(column, self.rows)
+        return _Narrowed(column, self.rows)
+
+    def apart(self) -> "Rollout":
+        """These rows as a rollout of their own, which keeps the concepts that took the whole."""
+        if self.rows is None:
+            return self
+        columns = {name: self.column(name) for name in self.columns}
+        return replace(self, columns=grouped("concepts", self._to_the_end()) | columns, rows=None)
 
     def batches(self, site: str) -> Iterator[tuple[slice, Tensor]]:
         """A site's activations in order, a few megabytes at a time, each with its rows."""

@@ -65,6 +65,7 @@ def open_rollout(path: PathLike, *, surplus: bool = False) -> Rollout:
 
 def save_rollout(rollout: Rollout, path: PathLike) -> Rollout:
     """Copy a rollout, or a part of one, to a new folder, and open the copy."""
+    rollout = rollout.apart()
     spans = rollout.spans(sum(map(row_bytes, rollout.columns.values())))
     every_row = torch.arange(len(rollout))
     parts = (

@@ -86,6 +86,17 @@ def test_return_to_go_and_time_to_end_are_missing_for_unfinished_episodes():
     assert 1 < unfinished < rollout.episode.max()
 
 
+def test_a_part_of_a_rollout_keeps_its_return_to_go_when_it_leaves_the_whole(tmp_path):
+    agent = agent_of(Mlp())
+    part = mechrl.record(agent, Countdown, steps=100)[::2]
+    expected = part.concepts["return_to_go"]
+    for copy in (mechrl.replay(agent, part), mechrl.save_rollout(part, tmp_path)):
+        assert_close(copy.concepts["return_to_go"], expected, equal_nan=True)
+    columns = {name: part.read(name) for name in ("rewards", "terminated", "step")}
+    gapped = mechrl.Rollout.from_tensors({}, part.episode, **columns).concepts["return_to_go"]
+    assert torch.equal(gapped.isnan(), ~part.terminated)
+
+
 def test_labels_describe_the_moment_of_the_observation_and_keep_fractions():
     concepts = {
         "half": lambda env, info: info["half"],
