@@ -1,8 +1,9 @@
 """Logistic regression for every label and fold at once, in whitened coordinates."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from mechrl.engine.kernels import linear
 from mechrl.engine.moments import Moments
-from mechrl.probes.lbfgs import minimise
+from mechrl.probes.lbfgs import Local, minimise
 from mechrl.probes.models import Models, choose_penalties
 
 # Per sample and in units of a feature's variance.
@@ -19,12 +20,15 @@ PENALTIES = torch.logspace(1, -6, 8, dtype=torch.float64)
 # A label's path ends when a weaker penalty loses this share of the loss at chance, or when its
 # held-out loss is already below that share.
 PATH_MARGIN = 0.002
-MOST_PASSES = 200
+MOST_PASSES = 2000
+# The mean of p(1 - p) over the log loss: 0.36 at chance, and 0.30 for a sharp, calibrated probe.
+CURVATURE_PER_LOSS = 0.3
 
 # One pass over the data: each batch's fold, features and class indices.
 Passes: TypeAlias = Callable[
     [], Iterable[tuple[int, Float[Tensor, "row feature"], Int[Tensor, "row label"]]]
 ]
+ClassWeight: TypeAlias = Literal["balanced"] | Float[Tensor, " classes"] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,19 +61,26 @@ class Problems:
     def solve(
         self, start: Tensor, which: Tensor, penalty: float, tolerance: float
     ) -> tuple[Tensor, bool]:
-        """Minimise the problems `which`, scaled by a guess at the Hessian."""
-        per_row = penalty / self.count
-        guess = functional.pad(0.1 * self.variances + per_row, (0, 1), value=0.1).rsqrt()
-        penalised = functional.pad(torch.full_like(self.variances, per_row), (0, 1))
+        """Minimise the problems `which`.
 
-        def objective(scaled: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
-            point = scaled.view(len(active), self.outputs, -1) * guess
+        The guess at the Hessian follows the loss. As classes come apart, fewer rows bend it and the
+        penalty takes over, so a fixed guess would be wrong by orders of magnitude.
+        """
+        penalised = functional.pad(torch.full_like(self.variances, penalty / self.count), (0, 1))
+        variances = functional.pad(self.variances, (0, 1), value=1.0)
+
+        def objective(flat: Tensor, active: Tensor) -> Local:
+            point = flat.view(len(active), self.outputs, -1)
             loss, gradient = self._loss(point, which[active])
-            loss += (penalised * point.square()).sum((1, 2)) / 2
-            return loss, ((gradient + penalised * point) * guess).flatten(1)
+            bend = (CURVATURE_PER_LOSS * loss / self.outputs).clamp_min(1e-12)[:, None, None]
+            return Local(
+                loss + (penalised * point.square()).sum((1, 2)) / 2,
+                (gradient + penalised * point).flatten(1),
+                (bend * variances + penalised).expand_as(point).flatten(1),
+            )
 
-        found, converged = minimise(objective, (start / guess).flatten(1), tolerance, MOST_PASSES)
-        return found.view(start.shape) * guess, converged
+        found, converged = minimise(objective, start.flatten(1), tolerance, MOST_PASSES)
+        return found.view(start.shape), converged
 
     def held_out_loss(self, point: Tensor, which: Tensor) -> Float[Tensor, " problem"]:
         """Each problem's loss on the fold that it leaves out."""
@@ -117,18 +128,18 @@ def fit_logistic(
     scale: Float[Tensor, " feature"],
     penalty: float | None = None,
     *,
-    balanced: bool = True,
+    class_weight: ClassWeight = "balanced",
     tolerance: float = 1e-3,
 ) -> tuple[Models, bool]:
     """Minimise the log loss plus `penalty` / 2 times the squared norm of `weights * scale`.
 
-    Also says whether the fits converged. With `balanced`, every class has the same total weight.
+    Also says whether the fits converged, and warns if not. "balanced" classes weigh the same in total.
     To hold nothing out, give `penalty`, one fold of `counts`, and -1 as each batch's fold.
     """
-    problems = _pose(passes, counts, moments, scale, balanced)
+    problems = _pose(passes, counts, moments, scale, class_weight)
     sets, labels = len(problems.class_weights) // problems.labels, problems.labels
     unit = float(problems.variances.mean()) * problems.count or 1.0
-    penalties = PENALTIES * unit if penalty is None else torch.tensor([penalty]).double()
+    penalties = PENALTIES * unit if penalty is None else PENALTIES.new_tensor([penalty])
     point = torch.zeros(sets * labels, problems.outputs, len(scale) + 1).double()
     path, losses = [], torch.full((len(penalties), sets * labels), torch.inf).double()
     going, converged = torch.ones(labels, dtype=torch.bool), True
@@ -146,6 +157,8 @@ def fit_logistic(
         going &= (by_label[-1] < by_label.amin(0) + margin) & (by_label[-1] > margin)
         if not going.any():
             break
+    if not converged:
+        _warn_of_no_convergence()
     chosen = choose_penalties(losses.view(-1, sets, labels)[:, :-1].transpose(0, 1))
     best = torch.stack(path)[chosen.flatten(), torch.arange(sets * labels)]
     return Models(
@@ -153,18 +166,31 @@ def fit_logistic(
     ), converged
 
 
+def _warn_of_no_convergence() -> None:
+    from sklearn.exceptions import ConvergenceWarning
+
+    warnings.warn(
+        f"A logistic probe did not converge in {MOST_PASSES:,} passes over the data, so its weights "
+        "and score may be off. Use a stronger penalty (a smaller C), or features in float64.",
+        ConvergenceWarning,
+        stacklevel=2,
+    )
+
+
 def _pose(
-    passes: Passes, counts: Tensor, moments: Moments, scale: Tensor, balanced: bool
+    passes: Passes, counts: Tensor, moments: Moments, scale: Tensor, class_weight: ClassWeight
 ) -> Problems:
     folds, labels, classes = counts.shape
     total = counts.sum(0, keepdim=True)
     training = (torch.cat([total - counts, total]) if folds > 1 else total).double()
-    weights = training.sum(-1, keepdim=True) / (classes * training.clamp_min(1))
-    weights = (weights if balanced else torch.ones_like(weights)).flatten(0, 1)
+    if isinstance(class_weight, str):
+        weights = training.sum(-1, keepdim=True) / (classes * training.clamp_min(1))
+    else:
+        weights = torch.ones_like(training) * (1 if class_weight is None else class_weight)
     variances, axes = torch.linalg.eigh(moments.x_scatter() / (moments.count * scale.outer(scale)))
     return Problems(
         passes,
-        weights,
+        weights.flatten(0, 1),
         labels,
         moments.x_mean,
         axes.T / scale,
@@ -185,7 +211,11 @@ def _loss_and_slope(
         error = logits[..., 0].mul_(against)
         loss = functional.softplus(error).mul_(weight).sum(0)
         return loss.double(), error.sigmoid_().mul_(weight).mul_(against)[..., None]
-    y = y.long()
-    weight, log_p = by_class.T.gather(0, y)[..., None], logits.log_softmax(-1)
-    loss = -(log_p.gather(-1, y[..., None]) * weight).sum((0, 2))
-    return loss.double(), log_p.exp_().mul_(weight).scatter_add_(-1, y[..., None], -weight)
+    # Rows go last, since a softmax over a short last axis is not vectorised.
+    y, log_p = y.long().T[:, None], logits.permute(1, 2, 0).log_softmax(1)
+    weight = by_class.gather(1, y[:, 0])[:, None]
+    own, others = log_p.gather(1, y), log_p.exp_().scatter_(1, y, 0.0)
+    # Summing the other classes keeps the digits that one minus a probability near 1 would lose.
+    missed = others.sum(1, keepdim=True)
+    loss = -(own.where(missed > 0.5, (-missed).log1p()) * weight).sum((1, 2))
+    return loss.double(), others.scatter_(1, y, -missed).mul_(weight).permute(2, 0, 1)
