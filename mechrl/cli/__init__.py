@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from mechrl.cli import report
+from mechrl.cli import probe, report
 
 app = typer.Typer(
     help="Mechanistic interpretability for policy networks.",
@@ -14,8 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(lambda: None)  # Typer would otherwise drop the name of a lone command.
 app.command()(report.report)
+app.command()(probe.probe)
 
 
 def main() -> None:

@@ -2,6 +2,8 @@ from .amnesia import amnesic as amnesic
 from .erasure import Erase as Erase
 from .erasure import Eraser as Eraser
 from .erasure import leace as leace
+from .estimators import LogisticProbe as LogisticProbe
+from .estimators import RidgeProbe as RidgeProbe
 from .exemplars import Prototypes as Prototypes
 from .exemplars import prototypes as prototypes
 from .fitting import fit as fit
@@ -17,7 +19,9 @@ from .maximisation import maximise as maximise
 from .patterns import cav as cav
 from .probe import Probe as Probe
 from .scores import ProbeScores as ProbeScores
+from .selection import sparse as sparse
 from .sensitivity import Sensitivity as Sensitivity
 from .sensitivity import tcav as tcav
 from .similarity import Similarity as Similarity
 from .similarity import cka as cka
+from .sparse_scores import SparseScores as SparseScores
