@@ -24,6 +24,7 @@ from .core.window import Window as Window
 from .loading import load as load
 from .loading import wrap as wrap
 from .results import load_result as load_result
+from .rollouts.atari import make_atari as make_atari
 from .rollouts.environments import make_env as make_env
 from .rollouts.evaluation import compare as compare
 from .rollouts.evaluation import evaluate as evaluate

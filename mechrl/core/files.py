@@ -24,7 +24,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def replacing(path: PathLike) -> Iterator[Path]:
     """A temporary path that takes the place of `path` once the block has ended without an error."""
     path = Path(path).resolve()
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial{path.suffix}")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial{path.suffix.lower()}")
     try:
         yield temporary
         with temporary.open("rb+") as written:

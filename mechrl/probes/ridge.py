@@ -25,7 +25,7 @@ def fit_ridge(
     penalties = (
         PENALTIES * (unit if unit > 0 else 1)
         if penalty is None
-        else torch.tensor([penalty]).double()
+        else PENALTIES.new_tensor([penalty])
     )
     paths = [solve(total - fold, scale, penalties) for fold in folds]
     losses = [fold.squared_error(*path) for fold, path in zip(folds, paths, strict=True)]

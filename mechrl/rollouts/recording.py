@@ -14,6 +14,7 @@ from mechrl.core.errors import require_memory, require_positive
 from mechrl.core.files import PathLike
 from mechrl.core.tree import Tree
 from mechrl.rollouts import storage
+from mechrl.rollouts.buffer import RowBuffer
 from mechrl.rollouts.columns import Keep, tick_columns
 from mechrl.rollouts.concepts import ConceptSource, make_labeller, time_order
 from mechrl.rollouts.environments import EnvPool, EnvSource
@@ -22,6 +23,9 @@ from mechrl.rollouts.play import Episode, Player, Tick, progress_bar
 from mechrl.rollouts.resume import Earlier
 from mechrl.rollouts.rollout import Rollout, skeleton
 from mechrl.rollouts.schedule import Schedule
+
+# Episodes run side by side, so some steps are played beyond those that are kept.
+ROOM_FOR_SURPLUS = 1.5
 
 
 def record(
@@ -119,18 +123,15 @@ class Recorder:
 def _in_memory(recorder: Recorder, settings: Mapping[str, Any]) -> Rollout:
     rows = recorder.rows()
     first = next(rows)
-    sizes = [column[0].nbytes for column in first.values()]
-    # Putting the rows in order copies one column at a time.
-    needed = recorder.steps * (sum(sizes) + max(sizes))
+    capacity = int(recorder.steps * ROOM_FOR_SURPLUS)
+    size = capacity * sum(column[0].nbytes for column in first.values())
     remedy = "Stream it to disk with path=, or record fewer sites."
-    require_memory(needed, f"Recording {recorder.steps:,} steps", remedy)
-    parts: dict[str, list[Tensor]] = {name: [] for name in first}
+    require_memory(size, f"Recording {recorder.steps:,} steps", remedy)
+    buffer = RowBuffer(first, capacity)
     for tick in chain([first], rows):
-        for name, column in tick.items():
-            parts[name].append(column)
-    order = time_order(torch.cat(parts["episode"]), torch.cat(parts["step"]))[: recorder.steps]
-    columns = {name: torch.cat(parts.pop(name))[order] for name in first}
-    return Rollout(columns, recorder.trees, settings)
+        buffer.append(tick)
+    order = time_order(buffer["episode"], buffer["step"])
+    return Rollout(buffer.sorted(order, recorder.steps), recorder.trees, settings)
 
 
 def _on_disk(recorder: Recorder, settings: Mapping[str, Any], path: PathLike) -> Rollout:

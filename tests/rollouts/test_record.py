@@ -59,6 +59,12 @@ def test_a_recording_does_not_depend_on_how_many_episodes_run_at_once(steps, env
     assert_close(dict(together.columns), dict(alone.columns))
 
 
+def test_wide_rows_are_put_in_order_in_place():
+    agent = agent_of(Mlp(width=2000), act="sample", env=lambda: Countdown((1, 60)))
+    rollout = mechrl.record(agent, steps=300, sites="fc1")
+    assert_close(rollout["fc1"], agent.module.fc1(rollout.obs))
+
+
 def test_neighbouring_seeds_share_no_episode_and_leave_global_generators_alone():
     agent = agent_of(Mlp(), act="sample")
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()

@@ -7,6 +7,7 @@ import sys
 
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from safetensors.torch import save_file
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
@@ -14,10 +15,16 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor
 
-from mechrl.zoo.pong.environment import make_env
+from mechrl.rollouts import environments
 from mechrl.zoo.pong.network import HIDDEN_UNITS, PongNet
 
 STEPS = 3_000_000
+
+
+def make_env() -> environments.Env:
+    # The preprocessing skips frames itself, and pools the last two.
+    game = environments.make_env("ALE/Pong-v5", frameskip=1, obs_type="grayscale")
+    return FrameStackObservation(AtariPreprocessing(game), stack_size=4, padding_type="zero")
 
 
 class Features(BaseFeaturesExtractor):

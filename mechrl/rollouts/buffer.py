@@ -1,0 +1,72 @@
+"""Collecting a recording in memory with one copy of each row."""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+# Rows of this many bytes or more are put in order in place, one by one.
+WIDE_ROW = 4096
+
+
+class RowBuffer:
+    """Columns that are filled in the order of play, and then put in order.
+
+    Touching fresh memory costs more than copying into it, so no wide column is allocated twice.
+    """
+
+    def __init__(self, first: Mapping[str, Tensor], capacity: int) -> None:
+        self.columns = {name: _allocate(column, capacity) for name, column in first.items()}
+        self.count = 0
+
+    def append(self, rows: Mapping[str, Tensor]) -> None:
+        start, self.count = self.count, self.count + len(rows["episode"])
+        for name, column in self.columns.items():
+            if self.count > len(column):
+                self.columns[name] = _allocate(column, 2 * self.count)
+                self.columns[name][:start] = column[:start]
+            self.columns[name][start : self.count] = rows[name]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.columns[name][: self.count]
+
+    def sorted(self, order: Int[Tensor, " row"], keep: int) -> dict[str, Tensor]:
+        """The first `keep` rows of each column in the given order. The buffer is used up."""
+        cycles, ordered = _cycles(order.tolist()), {}
+        for name in self.columns:
+            column = self[name]
+            if column[0].nbytes < WIDE_ROW:
+                ordered[name] = column[order[:keep]]
+                continue
+            rows = column.flatten(1).view(torch.uint8).numpy()
+            for cycle in cycles:
+                first = rows[cycle[0]].copy()
+                for row, source in pairwise(cycle):
+                    rows[row] = rows[source]
+                rows[cycle[-1]] = first
+            ordered[name] = column[:keep]
+        return ordered
+
+
+def _allocate(like: Tensor, rows: int) -> Tensor:
+    """NumPy asks the system for huge pages, and torch does not."""
+    shape = (rows, *like.shape[1:])
+    raw = np.empty(math.prod(shape) * like.dtype.itemsize, dtype=np.uint8)
+    return torch.from_numpy(raw).view(like.dtype).view(shape)
+
+
+def _cycles(order: list[int]) -> list[list[int]]:
+    """Each row of a cycle takes the next one's values."""
+    cycles = []
+    for start in range(len(order)):
+        cycle, row = [], start
+        while order[row] != row:
+            cycle.append(row)
+            order[row], row = row, order[row]
+        if cycle:
+            cycles.append(cycle)
+    return cycles
