@@ -8,6 +8,9 @@ from .adapters.transformer_lens import to_hooked as to_hooked
 from .core import targets as targets
 from .core.actions import epsilon_greedy as epsilon_greedy
 from .core.agent import Agent as Agent
+from .core.coordinates import Clamp as Clamp
+from .core.coordinates import Project as Project
+from .core.coordinates import Write as Write
 from .core.direction import Direction as Direction
 from .core.edits import Ablate as Ablate
 from .core.edits import Condition as Condition

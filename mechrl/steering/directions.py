@@ -1,14 +1,19 @@
 """Finding a direction to steer along."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mechrl.core.agent import Agent
 from mechrl.core.direction import Direction
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.inputs import as_tensor
+from mechrl.core.tree import Tree
+from mechrl.engine.blocks import row_blocks, run_rows
 from mechrl.engine.moments import mean_and_spread
 from mechrl.rollouts.rollout import Rollout
 
@@ -30,6 +35,57 @@ def contrast(rollout: Rollout, site: str, positive: Any, negative: Any = None) -
             f"{site!r} has the same mean at the positive and the negative steps."
         )
     return Direction.along(site, high - low, spread)
+
+
+def paired(
+    agent: Agent, site: str, with_: Any, without: Any, *, state: Tree = None, typical: Any = None
+) -> Direction:
+    """What an object adds to a site: from observations `without` it to the same ones `with_` it.
+
+    Unlike a contrast, it holds nothing else. The spread is measured on `typical` observations, by
+    default on the pairs themselves; give some if the pairs are few or all alike.
+    """
+    vector = difference(agent, site, with_, without, state=state)
+    if not vector.any():
+        raise NotApplicableError(f"{site!r} has the same mean with the object and without it.")
+    sets = [with_, without] if typical is None else [typical]
+    state = None if isinstance(typical, Rollout) else state
+    _, spread = mean_and_spread(chain(*(activations(agent, site, obs, state) for obs in sets)))
+    if not spread:
+        raise NotApplicableError(f"{site!r} does not vary in typical=, so it has no spread there.")
+    return Direction.along(site, vector, spread)
+
+
+def difference(
+    agent: Agent, site: str, with_: Any, without: Any, *, state: Tree = None
+) -> Float[Tensor, "*site"]:
+    """The mean difference within pairs at its own length, which `Steer(site, it, -1)` takes away."""
+    counts = [
+        len(obs if isinstance(obs, Rollout) else agent.inputs(obs, state))
+        for obs in (with_, without)
+    ]
+    if counts[0] != counts[1] or not counts[0]:
+        raise ValueError(
+            f"Observations are paired one to one, but got {counts[0]} with the object and "
+            f"{counts[1]} without. For two unrelated sets of steps, use contrast."
+        )
+    pairs = zip(*(activations(agent, site, obs, state) for obs in (with_, without)), strict=True)
+    return mean_and_spread(present - absent for present, absent in pairs)[0].cpu()
+
+
+def activations(
+    agent: Agent, site: str, obs: Any, state: Tree
+) -> Iterator[Float[Tensor, "row *site"]]:
+    """A block of rows at a time, so that a recording on disk is never read whole."""
+    if isinstance(obs, Rollout) and state is None:
+        blocks = row_blocks(agent, len(obs))
+        outputs = (agent.run(agent.inputs(obs[rows]), [site]) for rows in blocks)
+    else:
+        inputs = agent.inputs(obs, state)
+        outputs = (run_rows(agent, inputs, rows, [site]) for rows in row_blocks(agent, len(inputs)))
+    for output in outputs:
+        rows = (output.cache or {})[site].detach()
+        yield rows.to(torch.promote_types(rows.dtype, torch.float))
 
 
 def _mask(name: str, values: Any, steps: int) -> Bool[Tensor, " step"]:
