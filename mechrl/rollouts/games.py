@@ -107,6 +107,8 @@ def ready_made_labels(env: Env) -> Callable[[Env], dict[str, Any]] | None:
     from_ram = ATARI_GAMES.get(getattr(env.unwrapped, "_game", ""))
     if from_ram is not None:
         return lambda env: from_ram(env.unwrapped.ale.getRAM().tobytes())  # type: ignore[attr-defined]
+    if hasattr(env.unwrapped, "concept_labels"):
+        return lambda env: env.unwrapped.concept_labels()  # type: ignore[attr-defined]
     kinds = {kind.__name__ for kind in type(env.unwrapped).__mro__}
     if "MiniGridEnv" in kinds:
         return minigrid_memory if "MemoryEnv" in kinds else MiniGrid()

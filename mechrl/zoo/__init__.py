@@ -10,6 +10,7 @@ NAMES = {
     "pong": ("mechrl.zoo.pong", "load"),
     "memory-gru": ("mechrl.zoo.memory", "load_gru"),
     "memory-transformer": ("mechrl.zoo.memory", "load_transformer"),
+    "maze": ("mechrl.zoo.maze", "load"),
 }
 
 

@@ -1,0 +1,133 @@
+"""A mouse in a maze, with cheese that is worth 1 and a gem that is worth a half."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import nan
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from jaxtyping import Float, UInt8
+
+from mechrl.core.errors import UnknownNameError
+from mechrl.zoo.maze.layout import (
+    ACTIONS,
+    OBS_SHAPE,
+    SIZE,
+    Goal,
+    Layout,
+    generate,
+    neighbours,
+    tile_map,
+    walls,
+)
+
+ENV_ID = "mechrl/Maze-v0"
+MAX_STEPS = 40
+REWARDS: dict[Goal, float] = {"cheese": 1.0, "gem": 0.5}
+TRAILS = ("absent", "helpful", "misleading", "sometimes")
+
+TILE_PIXELS = 16
+FLOOR_COLOUR = (245, 243, 238)
+# For each plane, its colour and the margin that it leaves in a tile. The trail is drawn first.
+PAINTS = {
+    4: ((204, 121, 167), 6),
+    0: ((55, 60, 72), 0),
+    2: ((240, 180, 0), 2),
+    3: ((0, 158, 115), 3),
+    1: ((0, 114, 178), 3),
+}
+
+
+class Maze(gym.Env[np.ndarray, int]):
+    """A new maze in each episode, which ends at either goal.
+
+    Args:
+        trail: The spurious cue, a line of marks from the mouse to a goal. It leads to the better
+            goal if "helpful" and to the gem if "misleading". "sometimes" is as in training: helpful
+            in half of the episodes, and otherwise absent.
+        cheese: Whether there is any cheese.
+        unseen: Use only floor plans that the bundled agent was not trained on, or only the others.
+
+    A seed gives the same walls, goals and start whatever `trail` and `cheese` are.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+    layout: Layout
+
+    def __init__(
+        self,
+        trail: str = "absent",
+        cheese: bool = True,
+        unseen: bool = True,
+        render_mode: str | None = None,
+    ) -> None:
+        if trail not in TRAILS:
+            raise UnknownNameError("trail", trail, TRAILS)
+        self.trail, self.cheese, self.unseen, self.render_mode = trail, cheese, unseen, render_mode
+        self.observation_space = spaces.Box(0, 1, OBS_SHAPE)
+        self.action_space = spaces.Discrete(len(ACTIONS))
+
+    def reset(
+        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Start in a new maze, or in `options["layout"]`."""
+        super().reset(seed=seed)
+        self.layout = (options or {}).get("layout") or self._new_layout()
+        return self.layout.observe(), {}
+
+    def _new_layout(self) -> Layout:
+        layout = generate(self.np_random, unseen=self.unseen)
+        layout = layout if self.cheese else replace(layout, cheese=None)
+        heads = self.np_random.random() < 0.5
+        if self.trail == "helpful" or (self.trail == "sometimes" and heads):
+            return replace(layout, trail_to=layout.preferred)
+        return replace(layout, trail_to="gem") if self.trail == "misleading" else layout
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if not 0 <= action < len(ACTIONS):
+            raise ValueError(f"An action is 0 to 3, for {', '.join(ACTIONS)}, but got {action}.")
+        ahead = neighbours(self.layout.mouse)[action]
+        if ahead in self.layout.floor:
+            self.layout = replace(self.layout, mouse=ahead)
+        reached = [goal for goal in REWARDS if getattr(self.layout, goal) == self.layout.mouse]
+        reward = REWARDS[reached[0]] if reached else 0.0
+        return self.layout.observe(), reward, bool(reached), False, {}
+
+    def render(self) -> Any:
+        return draw(self.layout.observe()) if self.render_mode == "rgb_array" else None
+
+    def get_action_meanings(self) -> list[str]:
+        return list(ACTIONS)
+
+    def concept_labels(self) -> dict[str, Any]:
+        """What a recording labels each step with. The path is the right one, taken or not."""
+        layout = self.layout
+        labels: dict[str, Any] = {"mouse_x": layout.mouse[1], "mouse_y": layout.mouse[0]}
+        for goal in REWARDS:
+            row, column = getattr(layout, goal) or (nan, nan)
+            action = layout.action_towards(goal)
+            labels |= {
+                f"{goal}_x": column,
+                f"{goal}_y": row,
+                f"{goal}_distance": nan if action is None else len(layout.path(goal)),
+                f"{goal}_action": nan if action is None else action,
+            }
+        return labels | {
+            "has_trail": layout.trail_to is not None,
+            "walls": walls(layout.floor).copy(),
+            "path": tile_map(layout.path(layout.preferred)),
+        }
+
+
+def draw(obs: Float[np.ndarray, "plane row column"]) -> UInt8[np.ndarray, "height width 3"]:
+    """An observation as a picture."""
+    picture = np.full((SIZE * TILE_PIXELS, SIZE * TILE_PIXELS, 3), FLOOR_COLOUR, dtype=np.uint8)
+    for plane, (colour, margin) in PAINTS.items():
+        square = np.pad(np.ones((TILE_PIXELS - 2 * margin,) * 2), margin)
+        picture[np.kron(obs[plane], square) > 0.5] = colour
+    return picture
+
+
+gym.register(ENV_ID, f"{__name__}:Maze", max_episode_steps=MAX_STEPS)
