@@ -20,3 +20,47 @@ def atari_cnn():
         actor=nn.Linear(512, 6),
     )
     return nn.Sequential(layers).eval()
+
+
+class Residual(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.conv1, self.conv2 = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.conv2(self.conv1(x.relu()).relu())
+
+
+def impala():
+    """The residual network of Espeholt et al. (2018), for 3x64x64 inputs."""
+    layers = OrderedDict()
+    for stage, (inputs, channels) in enumerate([(3, 16), (16, 32), (32, 32)]):
+        layers[f"conv{stage}"] = nn.Conv2d(inputs, channels, 3, padding=1)
+        layers[f"pool{stage}"] = nn.MaxPool2d(3, stride=2, padding=1)
+        layers[f"first{stage}"], layers[f"second{stage}"] = Residual(channels), Residual(channels)
+    head = {"relu": nn.ReLU(), "flatten": nn.Flatten(), "fc": nn.Linear(2048, 256)}
+    return nn.Sequential(layers | head | {"hidden": nn.ReLU(), "actor": nn.Linear(256, 15)}).eval()
+
+
+def mlp():
+    layers = OrderedDict(fc1=nn.Linear(17, 256), act1=nn.Tanh(), fc2=nn.Linear(256, 256))
+    return nn.Sequential(layers | {"act2": nn.Tanh(), "actor": nn.Linear(256, 6)}).eval()
+
+
+class Gru(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.gru, self.actor = nn.Linear(64, 128), nn.GRUCell(128, 256), nn.Linear(256, 6)
+
+    def forward(self, x, h):
+        h = self.gru(self.fc(x).relu(), h)
+        return self.actor(h), h
+
+
+def transformer(tokens=16):
+    """Four layers of eight heads on TransformerLens, for float inputs of width 128."""
+    from transformer_lens import TransformerBridge, TransformerBridgeConfig
+
+    sizes = {"d_model": 128, "n_layers": 4, "n_heads": 8, "d_head": 16, "n_ctx": tokens}
+    config = TransformerBridgeConfig(d_vocab=1, d_vocab_out=6, act_fn="gelu", seed=0, **sizes)
+    return TransformerBridge.boot_native(config).eval()

@@ -129,12 +129,16 @@ def map_arguments(fn: Callable[..., Any], argument: Any, *others: Any) -> Any:
 
 
 def bind(arguments: Any, values: Mapping[int, Any], batch: int) -> Any:
-    def resolve(argument: Any) -> Any:
-        if isinstance(argument, Ref):
-            return values[argument.node]
-        return argument.count * batch if isinstance(argument, PerRow) else argument
-
-    return map_arguments(resolve, arguments)
+    kind = type(arguments)
+    if kind is Ref:
+        return values[arguments.node]
+    if kind is PerRow:
+        return arguments.count * batch
+    if kind is tuple:  # The usual case, which runs for every node of every chunk.
+        return tuple([bind(argument, values, batch) for argument in arguments])
+    if kind in (list, dict, slice) and arguments:
+        return map_arguments(lambda argument: bind(argument, values, batch), arguments)
+    return arguments
 
 
 def take_rows(value: Tensor, rows: Tensor) -> Tensor:

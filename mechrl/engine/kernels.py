@@ -1,6 +1,7 @@
 """Faster equals of torch's default kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 ONEDNN_FROM = 4_000_000
+USUAL_BATCH = 256
 
 
 def linear(
@@ -22,6 +24,14 @@ def linear(
     if suits and input.numel() * len(weight) >= ONEDNN_FROM and _has_onednn():
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
     return functional.linear(input, weight, bias)
+
+
+def linear_with(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`linear` for many batches, with the weights laid out for oneDNN once and not in each call."""
+    if not (weight.is_cpu and weight.dtype == torch.float32 and _has_onednn()):
+        return partial(functional.linear, weight=weight, bias=bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), USUAL_BATCH)
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
 
 
 def gram(x: Float[Tensor, "row feature"]) -> Float[Tensor, "feature feature"]:

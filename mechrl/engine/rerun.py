@@ -7,8 +7,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechrl.core.output import Output
+from mechrl.engine.fusion import faster_nodes
 from mechrl.engine.graph import Graph, Node, Ref, SiteEdits, bind
-from mechrl.engine.sparse import Sparse, follow
+from mechrl.engine.sparse import RESHAPES, Sparse, follow
 
 
 class Rerun:
@@ -22,6 +23,8 @@ class Rerun:
         self.affected = graph.downstream(self.start)
         ends = [*graph.output_nodes, *(graph.sites[name] for name in read)]
         self.order = graph.upstream(ends, known={self.start, *baseline.keys() - self.affected})
+        self.faster = faster_nodes(graph, self.order, ends)
+        self._finished_after = _last_readers(graph, self.order, ends)
 
     @property
     def widest_row(self) -> int:
@@ -44,9 +47,12 @@ class Rerun:
             node = self.graph.nodes[index]
             if node.site in edits:
                 keep(index, edits[node.site](node.run(values, len(rows))))
-            else:
-                followed = self._follow(index, node, sparse)
-                keep(index, node.run(values, len(rows)) if followed is None else followed)
+            elif (followed := self._follow(index, node, sparse)) is not None:
+                keep(index, followed)
+            elif node.name not in RESHAPES:  # Those may copy, so they wait until they are read.
+                keep(index, self.faster.get(index, node).run(values, len(rows)))
+            for finished in self._finished_after.get(index, ()):  # Its memory is warm for the next.
+                values.pop(finished, None)
         return self.graph.read_output(values.__getitem__, self.read)
 
     def _follow(self, index: int, node: Node, sparse: Mapping[int, Sparse]) -> Any:
@@ -61,6 +67,19 @@ class Rerun:
         return follow(node, sparse[changed[0]], args, kwargs, self.baseline[index])
 
 
+def _last_readers(graph: Graph, order: Sequence[int], ends: Sequence[int]) -> dict[int, list[int]]:
+    """For each node, the values that nothing after it reads."""
+    last = dict.fromkeys(ends, len(graph.nodes))
+    for index in reversed(order):
+        node = graph.nodes[index]
+        when = last[index] if node.name in RESHAPES else index
+        last |= {read: max(when, last.get(read, when)) for read in node.reads}
+    finished: dict[int, list[int]] = {}
+    for value, reader in last.items():
+        finished.setdefault(reader, []).append(value)
+    return finished
+
+
 class _Values(dict[int, Any]):
     """Dense values for a batch of variants, made when a node first asks for them."""
 
@@ -71,8 +90,8 @@ class _Values(dict[int, Any]):
         node = self.rerun.graph.nodes[index]
         if index in self.sparse:
             self[index] = self.sparse[index].dense()
-        elif node.layout is not None:
+        elif node.layout is not None and index not in self.rerun.affected:
             self[index] = node.layout.take(self.rerun.baseline[index], self.rerun.batch, self.rows)
-        else:  # A constant, which may still be sized by the batch.
+        else:  # A reshape, or a constant, which may still be sized by the batch.
             self[index] = node.run(self, len(self.rows))
         return self[index]

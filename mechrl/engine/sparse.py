@@ -128,7 +128,8 @@ def _through_linear(
     out, delta = base.flatten(1).index_select(0, change.rows), change.delta()
     columns = weight.unflatten(1, (-1, delta.shape[1]))
     if delta.shape[1] == 1:
-        out.addcmul_(delta, columns[:, change.blocks, 0].T)
+        blocks, which = change.blocks.unique_consecutive(return_inverse=True)
+        out.addcmul_(delta, weight.T[blocks].index_select(0, which))
     else:
         for block, variants in change.runs():
             out[variants].addmm_(delta[variants], columns[:, block].T)

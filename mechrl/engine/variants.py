@@ -23,7 +23,7 @@ from mechrl.engine.rerun import Rerun
 
 # Entries in one tensor of a batch of variants: small enough to stay in a processor's cache, or large
 # enough to fill a GPU.
-CHUNK_ENTRIES = {"cpu": 2_000_000, "cuda": 128_000_000}
+CHUNK_ENTRIES = {"cpu": 1_000_000, "cuda": 128_000_000}
 VARIANTS_CHECKED = 4
 
 
@@ -54,7 +54,10 @@ class Variants:
         self.sites = list(dict.fromkeys([*sites, *self.edits, *self.read.values()]))
         # What an agent's own edits leave in its memory takes a second pass, which hooks provide.
         needs_hooks = agent.recurrent and bool(agent.edits)
-        self.graph = None if needs_hooks else capture(agent.network, inputs, self.sites)
+        # Asking for a site inside each recurrent layer unfuses it, so that half of it can be skipped.
+        inside = [name for name in agent.sites if agent.sites.info(name).place.name.endswith(".h")]
+        marked = list(dict.fromkeys([*self.sites, *inside]))
+        self.graph = None if needs_hooks else capture(agent.network, inputs, marked)
 
     def blocks(self) -> Iterator["Block"]:
         """The batch, in pieces whose activations fit in memory."""

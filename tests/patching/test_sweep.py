@@ -43,19 +43,6 @@ def with_torch_hooks(net, module, clean, corrupt):
     return torch.stack(effects, dim=1)
 
 
-@pytest.fixture
-def hooked_variants(monkeypatch):
-    """Counts the variants that took a full pass, so that a test knows which path it has tested."""
-    counts, on_hooks = [], variants.Block._on_hooks
-
-    def counted(block, changes):
-        counts.append(len(changes.rows))
-        return on_hooks(block, changes)
-
-    monkeypatch.setattr(variants.Block, "_on_hooks", counted)
-    return counts
-
-
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_the_fast_sweep_equals_a_hooked_pass_per_channel_at_every_site(kind, hooked_variants):
     agent = agent_of(NETWORKS[kind]())

@@ -103,6 +103,14 @@ class Encoder(nn.Module):
         return self.actor(x), self.critic(x)
 
 
+class LastToken(Encoder):
+    """Only the last token is read, as in most transformer policies."""
+
+    def forward(self, x):
+        x = self.encoder(self.embed(x[..., None]))
+        return self.actor(x[:, -1]), self.critic(x.tanh() * 2)[:, -1, :]
+
+
 RECURRENT = {
     "gru_cell": lambda: Recurrent(nn.GRUCell),
     "lstm_cell": lambda: Recurrent(nn.LSTMCell),
@@ -116,6 +124,7 @@ NETWORKS = {
     "residual": ResidualCnn,
     "encoder": Encoder,
     "time_major_encoder": lambda: Encoder(batch_first=False),
+    "last_token": LastToken,
     **RECURRENT,
 }
 
