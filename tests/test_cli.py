@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import mechrl
 from mechrl import cli
 
 QUICK = ["--steps", "1000", "--episodes", "3", "--max-steps", "100"]
@@ -76,6 +77,26 @@ def test_report_on_pong_says_that_its_episodes_are_shortened(run):
     assert_is_a_whole_offline_report(page)
     assert "each is cut at 60 steps" in page
     assert "ball_y" in page
+
+
+def test_the_full_report_adds_the_slow_analyses(run, agents):
+    checkpoint = agents / "sb3-ppo-Pendulum-v1" / "Pendulum-v1.zip"
+    assert run("report", checkpoint, "--env", "Pendulum-v1", "--full", *QUICK) == 0
+    headings = " ".join(re.findall(r"<h2.*?>(.*?)</h2>", Path("report.html").read_text()))
+    for title in ("Whether it uses", "Where the decision forms", "A map of its states"):
+        assert title in headings
+
+
+@pytest.mark.parametrize(
+    "options", ["", "--concept cue_is_key --mode noise", "--ablate mean --by unit"]
+)
+def test_patch_prints_and_saves_what_the_library_gives(run, capsys, options):
+    assert run("patch", "memory-gru", "--steps", 200, "-o", "e.safetensors", *options.split()) == 0
+    effects = mechrl.load_result("e.safetensors")
+    assert (effects.gap is None) == ("--ablate" in options)
+    assert effects.settings.get("mode") == {"": "denoise", "--c": "noise"}.get(options[:3])
+    site = list(effects.values)[-1]
+    assert re.search(rf"{site} +{effects.top(site)[0]} ", capsys.readouterr().out)
 
 
 def test_report_from_factories_names_what_does_not_apply_and_escapes_names(run):

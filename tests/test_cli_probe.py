@@ -74,9 +74,9 @@ def test_a_failure_is_one_message_and_changes_no_file(probe):
         "rec --agent zipped.csv -o zipped.csv": "could damage zipped.csv",
         f"rec -o {shard}": "could damage rec",
         "rec -o rec/shard-000009.safetensors": "could damage rec",
-        f"agent.zip {PLAY} -o {shard}": "other than probe scores",
-        f"agent.zip {PLAY} -o weights.safetensors": "other than probe scores",
-        f"agent.zip {PLAY} -o linked.csv": "other than probe scores",
+        f"agent.zip {PLAY} -o {shard}": "other than a result",
+        f"agent.zip {PLAY} -o weights.safetensors": "other than a result",
+        f"agent.zip {PLAY} -o linked.csv": "other than a result",
     }
 
     def files():

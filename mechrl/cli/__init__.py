@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from mechrl.cli import probe, report
+from mechrl.cli import circuit, patch, probe, report, steer
 
 app = typer.Typer(
     help="Mechanistic interpretability for policy networks.",
@@ -16,6 +16,9 @@ app = typer.Typer(
 )
 app.command()(report.report)
 app.command()(probe.probe)
+app.command()(patch.patch)
+app.command()(circuit.circuit)
+app.command()(steer.steer)
 
 
 def main() -> None:

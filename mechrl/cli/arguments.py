@@ -13,6 +13,9 @@ import mechrl
 
 if TYPE_CHECKING:
     from mechrl.core.agent import Agent
+    from mechrl.core.files import Stored
+
+RESULT_SUFFIXES = (".csv", ".png", ".svg", ".pdf", ".html", ".safetensors")
 
 AgentArgument = Annotated[
     str,
@@ -23,6 +26,10 @@ AgentArgument = Annotated[
 ]
 EnvOption = Annotated[
     str | None, typer.Option(help="An environment id or file.py:factory. Default: the agent's own.")
+]
+OutputOption = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", help=f"A file to write: {', '.join(RESULT_SUFFIXES)}."),
 ]
 SeedOption = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
 StepsOption = Annotated[int | None, typer.Option(min=1, help="Steps to record.")]
@@ -51,6 +58,33 @@ def require_writable(path: Path, suffixes: Collection[str]) -> None:
         raise ValueError(f"The output must end in {' or '.join(suffixes)}, but is {path}.")
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: it is a folder, or its folder does not exist.")
+
+
+def require_safe_output(output: Path | None, inputs: Collection[str]) -> None:
+    """Results share a suffix with weights and shards, and a factory may load weights from anywhere."""
+    if output is None:
+        return
+    require_writable(output, RESULT_SUFFIXES)
+    written = output.resolve()  # Saving follows links.
+    for text in inputs:
+        given = Path(text).expanduser().resolve()
+        if written == given or (written.parent == given and (given / "manifest.json").is_file()):
+            raise ValueError(f"Writing {output} could damage {text}. Choose a file elsewhere.")
+    require_writable(written, RESULT_SUFFIXES)
+    if written.exists() and written.suffix.lower() == ".safetensors":
+        try:
+            mechrl.load_result(written)
+        except ValueError:
+            raise ValueError(
+                f"{output} holds something other than a result, perhaps weights or a part of a "
+                "recording, and is left as it is. Choose another name."
+            ) from None
+
+
+def save(result: "Stored", output: Path | None) -> None:
+    if output is not None:
+        result.save(output)
+        typer.echo(f"Wrote {output}")
 
 
 def _factory(text: str) -> Callable[[], Any] | None:

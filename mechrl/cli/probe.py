@@ -8,12 +8,11 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import EnvOption, MaxStepsOption, SeedOption
+from mechrl.cli.arguments import EnvOption, MaxStepsOption, OutputOption, SeedOption
 
 if TYPE_CHECKING:
     from mechrl.probes.scores import ProbeScores
 
-SUFFIXES = (".csv", ".png", ".svg", ".pdf", ".html", ".safetensors")
 STEPS = 10_000
 # The rest is in the saved table.
 PRINTED = "site concept score low high shuffled untrained observation decodable learned"
@@ -42,9 +41,7 @@ def probe(
         list[str] | None, typer.Option(help="Repeat for several. Default: all.")
     ] = None,
     read: Annotated[Read, typer.Option(help="How to read a feature map.")] = Read.flat,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help=f"A file to write: {', '.join(SUFFIXES)}.")
-    ] = None,
+    output: OutputOption = None,
     steps: Annotated[
         int | None,
         typer.Option(min=1, help=f"Steps to record ({STEPS:,}), or to read of a recording (all)."),
@@ -61,9 +58,7 @@ def probe(
     seed: SeedOption = 0,
 ) -> None:
     """Probe an agent's layers, or a recording's, for concepts, and print scores and controls."""
-    if output is not None:
-        arguments.require_writable(output, SUFFIXES)
-        _require_no_input(output, [source, agent or source])
+    arguments.require_safe_output(output, [source, agent or source])
     if _is_recording(source):
         if env or max_steps:
             raise ValueError(
@@ -99,9 +94,7 @@ def probe(
         seed=seed,
     )
     _show(scores)
-    if output is not None:
-        scores.save(output)
-        typer.echo(f"Wrote {output}")
+    arguments.save(scores, output)
 
 
 def _is_recording(source: str) -> bool:
@@ -111,26 +104,6 @@ def _is_recording(source: str) -> bool:
 
     folder = Path(source).expanduser()
     return (folder / MANIFEST).is_file() if source in zoo.NAMES else folder.is_dir()
-
-
-def _require_no_input(output: Path, inputs: list[str]) -> None:
-    """Scores share a suffix with weights and shards, and a factory may load weights from anywhere."""
-    from mechrl.rollouts.storage import MANIFEST
-
-    written = output.resolve()  # Saving follows links.
-    for text in inputs:
-        given = Path(text).expanduser().resolve()
-        if written == given or (written.parent == given and (given / MANIFEST).is_file()):
-            raise ValueError(f"Writing {output} could damage {text}. Choose a file elsewhere.")
-    arguments.require_writable(written, SUFFIXES)
-    if written.exists() and written.suffix.lower() == ".safetensors":
-        try:
-            mechrl.probes.ProbeScores.load(written)
-        except (ValueError, KeyError):
-            raise ValueError(
-                f"{output} holds something other than probe scores, perhaps weights or a part of a "
-                "recording, and is left as it is. Choose another name."
-            ) from None
 
 
 def _show(scores: "ProbeScores") -> None:

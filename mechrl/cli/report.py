@@ -26,6 +26,7 @@ def report(
     site: Annotated[str | None, typer.Option(help="Where to knock out and steer.")] = None,
     concept: Annotated[str | None, typer.Option(help="What to steer along.")] = None,
     seed: SeedOption = 0,
+    full: Annotated[bool, typer.Option("--full", help="Add the slow analyses.")] = False,
 ) -> None:
     """Probe, patch and steer an agent, and write the findings to one offline HTML file."""
     arguments.require_writable(output, (".html", ".htm"))
@@ -41,6 +42,7 @@ def report(
         site=site,
         concept=concept,
         seed=seed,
+        full=full,
         announce=lambda name: typer.echo(f"{name}...", err=True),
     )
     replace(made, settings={"Command": join(["mechrl", *argv[1:]]), **made.settings}).save(output)

@@ -20,6 +20,8 @@ BATCH_ENTRIES = 2_000_000
 # A matrix up to this size is kept between passes, and a larger one is read again for each.
 KEPT_ENTRIES = 128_000_000
 ROWS_FOR_ORIGIN = 256
+# The principal subspace is found on this many samples for each of its dimensions.
+SAMPLES_PER_COMPONENT = 5
 
 
 def as_features(rows: Float[Tensor, "step *site"], read: Read, channel_axis: int) -> Matrix:
@@ -151,9 +153,12 @@ def _principal_subspace(source: Features, rank: int, seed: int) -> Float[Tensor,
         source.require_finite(rows)
         return _orthonormal(rows)
     generator, basis = torch.Generator().manual_seed(seed), None
+    samples = torch.randperm(source.count, generator=generator)[
+        : max(SAMPLES_PER_COMPONENT * rank, 2048)
+    ]
     for _ in range(2):
         sketch = torch.zeros(rank, source.width, dtype=source.origin.dtype)
-        for _, x in source.batches():
+        for _, x in source.batches(samples.sort().values):
             mixing = (
                 torch.randn(rank, len(x), generator=generator, dtype=x.dtype)
                 if basis is None

@@ -1,8 +1,6 @@
 """Probing every site for every concept, beside the controls."""
 
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -16,12 +14,9 @@ from mechrl.probes.crossfit import Fitted, Task, cross_fit
 from mechrl.probes.features import Features, Read, narrowed
 from mechrl.probes.labels import ConceptChoice, Kinds, Split, by_missingness, read_concepts
 from mechrl.probes.scores import ProbeScores
+from mechrl.probes.states import replayed
 from mechrl.rollouts.play import progress_bar
-from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Rollout
-
-# An untrained copy's activations go to a temporary folder beyond this size.
-REPLAYED_IN_MEMORY_BYTES = 1_000_000_000
 
 BySite: TypeAlias = Mapping[str, Mapping[str, Fitted]]
 
@@ -94,7 +89,8 @@ def fit(
         trained, by_copy = probe_sites(rollout, shuffled=True), []
         for copy in range(copies):
             assert agent is not None
-            with _untrained_replay(agent, rollout, names, seed + copy) as control:
+            own = agent.resolve(s for s in names if s in agent.sites and s in rollout.sites)
+            with replayed(agent.untrained(seed + copy), rollout, own) as control:
                 by_copy.append(probe_sites(control, shuffled=False))
     seen = _observation(rollout, read, positions) if observation else None
     raw = {} if seen is None else probe(seen)
@@ -134,19 +130,6 @@ def _observation(rollout: Rollout, read: Read, positions: torch.Size) -> Feature
         return None
     features = Features.of(rollout, "obs", read if positions else "flat")
     return features if features.positions == positions else None
-
-
-@contextmanager
-def _untrained_replay(
-    agent: Agent, rollout: Rollout, sites: Sequence[str], seed: int
-) -> Iterator[Rollout]:
-    names = [site for site in sites if site in agent.sites and site in rollout.sites]
-    pooled = [site for site in names if site in rollout.settings.get("pooled", ())]
-    row = sum(rollout.sites[site].numel() for site in names)
-    with tempfile.TemporaryDirectory() as folder:
-        path = folder if 4 * row * len(rollout) > REPLAYED_IN_MEMORY_BYTES else None
-        fresh = agent.untrained(seed)
-        yield replay(fresh, rollout, sites=names, pool=pooled, path=path, progress=False)
 
 
 def _stack_arms(

@@ -9,9 +9,11 @@ from mechrl.core.inputs import Inputs
 from mechrl.core.sites import Site
 from mechrl.engine.blocks import row_blocks
 from mechrl.probes.features import Features, Read
-from mechrl.probes.fitting import REPLAYED_IN_MEMORY_BYTES
 from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Rollout
+
+# Beyond this size, replayed activations go to a temporary folder.
+REPLAYED_IN_MEMORY_BYTES = 1_000_000_000
 
 
 def with_agent(rollout: Rollout, agent: Agent | None) -> tuple[Rollout, Agent]:

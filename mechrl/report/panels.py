@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from mechrl.core.intervals import Estimate
+from mechrl.core.result import Result
 from mechrl.patching import Effects
 from mechrl.probes import ProbeScores
+from mechrl.probes.lenses import LensScores
 from mechrl.report.page import Panel
 from mechrl.rollouts.evaluation import Evaluation
 from mechrl.rollouts.trial import Trial
@@ -145,6 +147,41 @@ def steering(curve: SteeringCurve, concept: str, play: Mapping[str, Any]) -> Pan
         f"mechrl.steering.sweep(agent, direction, env, measure={measure!r}, {_named(play)})"
     )
     return Panel("What steering does", [finding], curve, caption, code)
+
+
+def erasure(trial: Trial, play: Mapping[str, Any]) -> Panel:
+    site, concept, (_, erased, _, same_size) = (
+        trial.settings["site"],
+        trial.settings["concept"],
+        trial.arms,
+    )
+    verdict = (
+        "The agent uses it there" if trial.matters else "That does not show that the agent uses it"
+    )
+    finding = (
+        f"Erasing {concept} from {site} changes the return by {trial.change(erased):+.3g}; a random "
+        f"change of the same size, by {trial.change(same_size):+.3g}. {verdict}."
+    )
+    caption = (
+        "The same seeds: intact, with the concept erased by LEACE, with a random subspace of the same "
+        "rank erased, and with a change of the erasure's size along that subspace."
+    )
+    code = f"mechrl.probes.amnesic(agent, rollout, {site!r}, {concept!r}, env, {_named(play)})"
+    return Panel(f"Whether it uses {concept}", [finding], trial, caption, code)
+
+
+def lens(scores: LensScores, options: Mapping[str, Any]) -> Panel:
+    shares = [f"{row.explained:.0%} from {row.site}" for row in scores.to_frame()[:-1].itertuples()]
+    finding = f"A linear map recovers this much of the decision: {', '.join(shares)}."
+    caption = "A tuned lens at each layer, scored on held-out episodes beside a constant guess."
+    code = f"mechrl.probes.tuned_lens(rollout, {list(scores.sites)}, {_named(options)})"
+    return Panel("Where the decision forms", [finding], scores, caption, code)
+
+
+def state_map(states: Result, site: str, options: Mapping[str, Any]) -> Panel:
+    caption = f"States on the first two principal components of {site}, coloured by action."
+    code = f"mechrl.probes.state_map(rollout, {site!r}, {_named(options)})"
+    return Panel("A map of its states", [], states, caption, code)
 
 
 def notes(shown: Sequence[Panel], max_steps: int) -> list[str]:
