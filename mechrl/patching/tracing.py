@@ -1,0 +1,201 @@
+"""Causal tracing through time: patch at one step, and read the effect at a later one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mechrl.core import targets, tree
+from mechrl.core.agent import Agent, SiteNames
+from mechrl.core.edits import Patch
+from mechrl.core.errors import DivergedError, NotApplicableError
+from mechrl.core.output import Output
+from mechrl.core.sites import Site, SiteInfo
+from mechrl.core.targets import Target
+from mechrl.core.window import Window
+from mechrl.engine.blocks import row_blocks, run_in_blocks
+from mechrl.patching.stretches import stretches
+from mechrl.patching.traces import Trace
+from mechrl.rollouts.replay import replay
+from mechrl.rollouts.rollout import Rollout
+
+Variant = Int[Tensor, " variant"]
+
+
+def trace(
+    agent: Agent,
+    clean: Rollout,
+    corrupt: Rollout,
+    sites: SiteNames | None = None,
+    *,
+    target: Target | None = None,
+    lag: int | None = None,
+) -> Trace:
+    """Run `corrupt` with one site at one step taken from `clean`, and score the change later on.
+
+    The patch is carried into memory. Observations, actions and rewards stay as they were recorded,
+    so this finds what passes through memory, and not what would pass through the environment.
+    Steps that repeat each other's evidence share the effect, and each may score little.
+
+    Args:
+        clean, corrupt: Parts of rollouts. Each run of consecutive steps in one pairs with the run
+            of the same length in the other. `episodes_by_concept` builds both.
+        sites: By default, the observation and the hidden layers.
+        target: By default, the preference for the clean episode's action over the corrupt one's.
+        lag: Read the target this many steps after the patch. By default, at the pair's last step.
+    """
+    if not agent.recurrent:
+        raise NotApplicableError("This agent has no memory to trace. Use patching.sweep.")
+    starts, lengths = _paired(clean, corrupt)
+    if lag is not None and lag not in range(int(lengths.max())):
+        raise ValueError(f"lag is from 0 to {int(lengths.max()) - 1} in these pairs, not {lag!r}.")
+    observed = tree.named_leaves("obs", agent.network.example.obs)
+    places = agent.resolve([*observed, *agent.sites.layers] if sites is None else sites)
+    steps = torch.arange(int(lengths.max()) - (lag or 0))
+    exists = steps + (lag or 0) < lengths[:, None]
+    patched = (starts[:, None] + steps)[exists]
+    read = (starts + lengths - 1).repeat_interleave(lengths) if lag is None else patched + lag
+    tracer = _Tracer(agent, clean, corrupt, target)
+    blocks = [
+        tracer.effects(places, patched[rows], read[rows]) for rows in row_blocks(agent, len(read))
+    ]
+    found = torch.cat(blocks, dim=1)
+    if not found.isfinite().all():
+        raise DivergedError("The target is NaN or infinite, with or without a patch.")
+    grid = torch.full((len(found), *exists.shape), torch.nan)
+    grid[:, exists] = found
+    settings = {"agent": agent.name, "target": tracer.target_name, "lag": lag}
+    values = dict(zip(map(str, places), grid[1:], strict=True))
+    return Trace(values, grid[0], corrupt.episode[starts], settings=settings)
+
+
+def _paired(clean: Rollout, corrupt: Rollout) -> tuple[Tensor, Tensor]:
+    for given in (clean, corrupt):
+        if not isinstance(given, Rollout) or len(given) == 0:
+            got = "an empty one" if isinstance(given, Rollout) else type(given).__name__
+            raise TypeError(f"trace takes rollout[rows] with some steps in it, but got {got}.")
+    (starts, lengths), (_, others) = stretches(clean), stretches(corrupt)
+    if not torch.equal(lengths, others):
+        raise ValueError(
+            f"Tracing pairs runs of consecutive steps one to one, but got {len(lengths)} clean runs "
+            f"of lengths {lengths[:8].tolist()} and {len(others)} corrupt ones of lengths "
+            f"{others[:8].tolist()}. episodes_by_concept(rollout, concept) builds both."
+        )
+    return starts, lengths
+
+
+class _Tracer:
+    """Both sides with the state at every step, from which variants start."""
+
+    def __init__(
+        self, agent: Agent, clean: Rollout, corrupt: Rollout, target: Target | None
+    ) -> None:
+        self.agent = agent
+        # Recorded states may be another agent's, and that difference would pass for an effect.
+        self.clean, self.corrupt = (
+            agent.inputs(replay(agent, side, sites=[], progress=False)) for side in (clean, corrupt)
+        )
+        self.answers = (corrupt.actions, corrupt.rewards) if agent.feedback else None
+        self.sites_read = targets.sites_read_by(target)
+        clean_output = run_in_blocks(agent, self.clean, self.sites_read)
+        target = target or targets.toward(clean_output)
+        self.measure, self.target_name = (
+            targets.checked(target),
+            getattr(target, "__name__", "custom"),
+        )
+        unpatched = cache(partial(run_in_blocks, agent, self.corrupt))
+        self.context = replace(agent.context(self.corrupt), read_unedited=unpatched)
+        every_row = torch.arange(len(corrupt))
+        self.before = self._score(unpatched(self.sites_read), every_row)
+        self.gap = self._score(clean_output, every_row) - self.before
+
+    def effects(
+        self, sites: Sequence[Site], patched: Variant, read: Variant
+    ) -> Float[Tensor, "gap_then_site variant"]:
+        """The gap at each variant's row `read`, then the effect there of each site's patch."""
+        names = tuple(site.name for site in sites)
+        at_patch, at_read = (cache(partial(self._activations, x, names)) for x in (patched, read))
+        found = torch.zeros(len(sites), len(read))
+        for effects, site in zip(found, sites, strict=True):
+            info, window = self.agent.sites.info(site.name), self.agent.window
+            if window and info.kind != "input":
+                mask = _tokens_of_step(window, site, info, read - patched)
+                runs = self._in_window(site.name, mask, *at_read()[site.name], read)
+            else:
+                runs = self._through_memory(site, *at_patch()[site.name], patched, read)
+            for variants, output in runs:
+                rows = read[variants]
+                effects[variants] = self._score(output, rows) - self.before[rows]
+        return torch.cat([self.gap[None, read], found])
+
+    def _through_memory(
+        self, site: Site, source: Tensor, base: Tensor, patched: Variant, read: Variant
+    ) -> Iterator[tuple[Variant, Output]]:
+        """Step all variants side by side, and yield each as it comes to the row where it is read."""
+        live = _differing(site.select(source), site.select(base))
+        agent = (
+            self.agent.edited(Patch(site, source[live], carry=True)) if len(live) else self.agent
+        )
+        rows = patched[live]
+        state = tree.take(self.corrupt.state, rows)
+        while len(live):
+            inputs = replace(self.corrupt, state=None)[rows]
+            output = agent.run(replace(inputs, state=state), self.sites_read)
+            agent, state, done = self.agent, output.state, rows == read[live]
+            if done.any():
+                yield live[done], output[done]
+            if self.answers:
+                state = agent.after_step(state, *tree.take(self.answers, rows))
+            live, rows, state = live[~done], rows[~done] + 1, tree.take(state, ~done)
+
+    def _in_window(
+        self, site: str, mask: Tensor, source: Tensor, base: Tensor, read: Variant
+    ) -> Iterator[tuple[Variant, Output]]:
+        """A window recomputes its past, so the pass at the step that is read is the only one needed.
+
+        The tokens come from the clean pass at that same step. Those from the step of the patch hold
+        the position that they had then, and would have an effect even between equal episodes.
+        """
+        mixed = torch.where(mask.to(base.device), source, base)
+        live = _differing(mixed, base)
+        if len(live):
+            agent = self.agent.edited(Patch(site, mixed[live]))
+            yield live, agent.run(self.corrupt[read[live]], self.sites_read)
+
+    def _activations(self, rows: Variant, names: Sequence[str]) -> dict[str, tuple[Tensor, Tensor]]:
+        distinct, back = rows.unique(return_inverse=True)
+        source, base = (
+            self.agent.run(side[distinct], names).cache or {} for side in (self.clean, self.corrupt)
+        )
+        return {name: (source[name][back], base[name][back]) for name in names}
+
+    def _score(self, output: Output, rows: Variant) -> Float[Tensor, " variant"]:
+        context = replace(self.context, rows=rows.to(self.agent.device))
+        return self.measure(output, context).detach().float().cpu()
+
+
+def _differing(source: Tensor, base: Tensor) -> Variant:
+    return (source != base).reshape(len(base), -1).any(1).nonzero()[:, 0].cpu()
+
+
+def _tokens_of_step(
+    window: Window, site: Site, info: SiteInfo, age: Variant
+) -> Bool[Tensor, "variant *site"]:
+    """The entries of the step `age` steps ago. An index points at them as when they were newest."""
+    axis, width = window.token_axis(info)
+    picked = torch.isin(torch.arange(info.shape.numel()), site.entries(info.shape))
+    picked = picked.view(info.shape).movedim(axis, 0)
+    # The newest step may lack its action's token, which only an index over all tokens picks.
+    step = torch.cat([picked[(window.steps - 1) * width :], *[picked.all(0)[None]] * width])[:width]
+    if not step.any():
+        raise ValueError(
+            f"{site} picks none of the present step's tokens, which come last. Tracing moves the "
+            "index back to each earlier step itself."
+        )
+    tokens = torch.arange(len(picked))
+    of_step = tokens // width == (window.steps - 1 - age)[:, None]
+    mask = of_step.view(*of_step.shape, *[1] * (picked.ndim - 1)) & step[tokens % width]
+    return mask.movedim(1, axis + 1)
