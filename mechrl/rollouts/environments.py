@@ -53,7 +53,7 @@ class EnvPool:
     def __init__(self, agent: Agent, source: EnvSource, size: int | None) -> None:
         self.on_exit = ExitStack()
         source = agent.env if source is None else source
-        self._given = _given_instances(source)
+        self._given = self._instances(source)
         self._factory = None if self._given else _factory(agent, source)
         self._by_slot: dict[int, Env] = {}
         self.first = self._given[0] if self._factory is None else self._open(self._factory)
@@ -81,6 +81,15 @@ class EnvPool:
             self._freeze_normalisation(env)
             self._by_slot[slot] = env
         return self._by_slot[slot]
+
+    def _instances(self, source: EnvSource) -> list[Env]:
+        if isinstance(source, gym.Env):
+            return [source]
+        if type(source) is gym.vector.SyncVectorEnv:
+            return list(source.envs)
+        if type(source) is gym.vector.AsyncVectorEnv:
+            return [self.on_exit.enter_context(make()) for make in source.env_fns]
+        return []
 
     def _open(self, factory: Callable[[], Env]) -> Env:
         env = factory()
@@ -110,14 +119,6 @@ def _wrappers(env: Env) -> Iterator[Env]:
     while isinstance(env, gym.Wrapper):
         yield env
         env = env.env
-
-
-def _given_instances(source: EnvSource) -> list[Env]:
-    if isinstance(source, gym.Env):
-        return [source]
-    if type(source) is gym.vector.SyncVectorEnv:
-        return list(source.envs)
-    return []
 
 
 def _factory(agent: Agent, source: Any) -> Callable[[], Env]:

@@ -81,6 +81,9 @@ class Rollout:
     def __len__(self) -> int:
         return self.columns["episode"].shape[0] if self.rows is None else len(self.rows)
 
+    def __contains__(self, site: object) -> bool:
+        return site in self.sites
+
     def __repr__(self) -> str:
         episodes = len(self.episode.unique())
         return f"Rollout({len(self):,} steps, {episodes:,} episodes, sites={list(self.sites)})"

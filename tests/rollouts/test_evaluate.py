@@ -40,8 +40,12 @@ def test_results_do_not_depend_on_the_form_or_number_of_environments():
     agent = agent_of(Mlp(), act="sample")
     make = lambda: gym.make("CartPole-v1")  # noqa: E731
     expected = mechrl.evaluate(agent, "CartPole-v1", episodes=12, envs=1).returns
-    for env in ("CartPole-v1", make, make(), gym.vector.SyncVectorEnv([make] * 3)):
+    vectors = [gym.make_vec("CartPole-v1", 3, mode) for mode in ("sync", "async")]
+    for env in ("CartPole-v1", make, make(), *vectors):
         assert torch.equal(mechrl.evaluate(agent, env, episodes=12).returns, expected)
+    vectors[1].close()
+    with pytest.raises(TypeError, match="Cannot seed each episode of a CartPoleVectorEnv"):
+        mechrl.evaluate(agent, gym.make_vec("CartPole-v1", 3))
     assert len(expected.unique()) > 5
 
 
