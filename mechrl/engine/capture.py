@@ -178,7 +178,7 @@ def _layout(small: Tensor, large: Tensor) -> Layout:
         before = large.shape[: axes[0]].numel()
         for outer in (before, before * shape[axes[0]].count):
             rows = large.reshape(outer, LARGE, -1).float()
-            if torch.allclose(rows[:, :1], rows, rtol=1e-3, atol=1e-4):
+            if torch.allclose(rows[:, :1], rows, rtol=1e-3, atol=1e-4, equal_nan=True):
                 return Layout(shape, outer, large.numel() // LARGE)
     raise UncapturableError
 
