@@ -21,6 +21,7 @@ from mechrl.zoo.maze.network import MazeNet
 UPDATES, BATCH = 6000, 128
 MAZES_AT_ONCE, STATES_PER_MAZE = 1024, 12
 DISCOUNT = 0.95
+MIXING_PENALTY = 0.03
 
 
 def vary(layout: Layout, rng: np.random.Generator) -> Layout:
@@ -48,6 +49,12 @@ def _teachers_return(state: Layout) -> float:
     return REWARDS[state.preferred] * DISCOUNT ** (len(state.path(state.preferred)) - 1)
 
 
+def mixing(embed: torch.nn.Conv2d) -> Tensor:
+    """Zero only if each channel reads one plane. Unpenalised, no one vector can hide the cheese."""
+    sizes = torch.column_stack([embed.weight.flatten(1), embed.get_parameter("bias")]).abs()
+    return (sizes.sum(1).square() - sizes.square().sum(1)).sum()
+
+
 def train(path: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -58,6 +65,7 @@ def train(path: str) -> None:
     for update, (obs, actions, returns) in enumerate(batches):
         logits, value = network(obs.contiguous(memory_format=torch.channels_last))
         loss = functional.cross_entropy(logits, actions) + functional.mse_loss(value[:, 0], returns)
+        loss = loss + MIXING_PENALTY * update / UPDATES * mixing(network.embed)
         optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
