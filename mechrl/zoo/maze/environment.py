@@ -40,7 +40,7 @@ PAINTS = {
 }
 
 
-class Maze(gym.Env[np.ndarray, int]):
+class Maze(gym.Env[np.ndarray, Any]):
     """A new maze in each episode, which ends at either goal.
 
     Args:

@@ -54,10 +54,10 @@ class Layout:
     def observe(self) -> Float[np.ndarray, "plane row column"]:
         planes = np.zeros(OBS_SHAPE, dtype=np.float32)
         planes[0] = walls(self.floor)
-        objects = ([self.mouse], [self.cheese], [self.gem], self.path(self.trail_to))
-        for plane, tiles in zip(planes[1:], objects, strict=True):
-            for tile in filter(None, tiles):
+        for plane, tile in zip(planes[1:4], (self.mouse, self.cheese, self.gem), strict=True):
+            if tile is not None:
                 plane[tile] = 1
+        planes[4] = tile_map(self.path(self.trail_to))
         return planes
 
 

@@ -1,0 +1,84 @@
+"""Counting the states in which an edited agent acts differently."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from mechrl.core.agent import Agent
+from mechrl.core.inputs import as_tensor
+from mechrl.core.intervals import Estimate, grouped_mean
+from mechrl.core.result import Result
+from mechrl.rollouts.rollout import Rollout
+from mechrl.steering.tuning import States
+
+if TYPE_CHECKING:
+    import altair as alt
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Changes(Result):
+    """Whether each state's greedy action changed. The states not `meant` to are the control."""
+
+    values: Bool[Tensor, " step"]
+    meant: Bool[Tensor, " step"]
+    episode: Int[Tensor, " step"]
+
+    def share(self, meant: bool = False) -> Estimate:
+        """The share that changed, of the other states or of those that were meant to."""
+        rows = self.meant == meant
+        if not rows.any():
+            raise ValueError(f"No state has meant={meant}.")
+        estimate = grouped_mean(self.values[rows].float(), self.episode[rows])
+        return Estimate(*(float(each.clamp(0, 1)) for each in estimate))
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(
+            {"states": name, "count": int((self.meant == meant).sum())}
+            | dict(zip(("changed", "low", "high"), self.share(meant), strict=True))
+            for name, meant in (("meant", True), ("other", False))
+            if (self.meant == meant).any()
+        )
+
+    def plot(self) -> "alt.TopLevelMixin":
+        import altair as alt
+
+        from mechrl.core.charts import FINDING
+
+        base = alt.Chart(self.to_frame()).encode(alt.Y("states:N", title="States"))
+        share = alt.X("changed:Q", title="Share whose action changed", scale={"domain": [0, 1]})
+        bars = base.mark_bar(color=FINDING).encode(share)
+        return (bars + base.mark_rule().encode(x="low:Q", x2="high:Q")).properties(width=420)
+
+
+def changes(
+    agent: Agent, edited: Agent, rollout: Rollout, meant: Any = None, *, tolerance: float = 0.05
+) -> Changes:
+    """Compare two agents' greedy actions on recorded states, each with its recorded memory.
+
+    Args:
+        meant: A mask of the states whose action the edit should change.
+        tolerance: How far a continuous action may move in any part and count as unchanged.
+    """
+    if not isinstance(rollout, Rollout):
+        raise TypeError(
+            f"Intervals go by episode, so pass a rollout, not {type(rollout).__name__}."
+        )
+    meant = torch.zeros(len(rollout), dtype=torch.bool) if meant is None else as_tensor(meant).cpu()
+    if meant.dtype != torch.bool or meant.shape != (len(rollout),):
+        raise ValueError(
+            f"meant= needs one boolean for each of the {len(rollout)} steps, but is {meant.dtype} "
+            f"of shape {tuple(meant.shape)}."
+        )
+    changed = []
+    for batch in States(agent, "rollout", rollout):
+        before, after = (as_tensor(each.run(batch).action) for each in (agent, edited))
+        same = (after - before).abs() <= (tolerance if before.is_floating_point() else 0)
+        changed.append(~same.reshape(len(batch), -1).all(1).cpu())
+    settings = {"agent": agent.name, "edited": edited.name, "tolerance": tolerance}
+    return Changes(torch.cat(changed), meant, rollout.episode, settings=settings)

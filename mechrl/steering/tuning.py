@@ -1,0 +1,59 @@
+"""What the lasting edits share: states read a batch at a time, and a policy's distance from another."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechrl.core import tree
+from mechrl.core.actions import ILLEGAL
+from mechrl.core.agent import Agent
+from mechrl.core.inputs import Inputs
+from mechrl.core.output import Output
+from mechrl.core.tree import Tree
+from mechrl.rollouts.rollout import Rollout
+
+BATCH = 128
+
+
+class States:
+    """Observations or a rollout, which stays on disk if it is there."""
+
+    def __init__(self, agent: Agent, name: str, given: Any, state: Tree = None) -> None:
+        if isinstance(given, Rollout) and not len(given):
+            raise ValueError(f"{name}= holds no states, and at least one is needed.")
+        stays_unread = isinstance(given, Rollout) and state is None
+        self.agent, self.source = agent, given if stays_unread else agent.inputs(given, state)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, rows: slice | Tensor) -> Inputs:
+        return self.agent.inputs(self.source[rows])
+
+    def __iter__(self) -> Iterator[Inputs]:
+        return (self[start : start + BATCH] for start in range(0, len(self), BATCH))
+
+    def draw(self, generator: torch.Generator) -> Int[Tensor, " batch"]:
+        return torch.randint(len(self), (BATCH,), generator=generator)
+
+
+def departure(output: Output, teacher: Output) -> Float[Tensor, ""]:
+    """KL from the teacher's policy, plus the squared error in its other outputs and its memory."""
+    terms, ours = [], output.parts()
+    for name, theirs in teacher.parts().items():
+        if name == "logits":
+            was, now = theirs.log_softmax(-1), ours[name].log_softmax(-1)
+            terms.append(torch.where(was.exp() > 0, was.exp() * (was - now), 0.0).sum(-1).mean())
+        elif name != "cache":
+            pairs = zip(tree.leaves(ours[name]), tree.leaves(theirs), strict=True)
+            terms += [_relative_error(*pair) for pair in pairs if pair[1].is_floating_point()]
+    return torch.stack(terms).sum()
+
+
+def _relative_error(ours: Tensor, theirs: Tensor) -> Float[Tensor, ""]:
+    """So that a critic whose values are in the hundreds does not drown the policy."""
+    size = theirs[theirs > ILLEGAL].square().median()
+    return (ours - theirs).square().mean() / size.clamp_min(1)
