@@ -129,7 +129,7 @@ class _ValueEdit(Edit):
             return self.site.select(values.expand(1, *info.shape))[0]
         raise ValueError(
             f"{type(self).__name__} at {self.site} needs values of shape {tuple(part)}, or one per "
-            f"channel, but got shape {tuple(self.values.shape)}."
+            f"channel of the whole site, but got shape {tuple(self.values.shape)}."
         )
 
 
@@ -161,6 +161,16 @@ class Steer(_ValueEdit):
         if isinstance(vector, Direction):
             vector = vector.vector * vector.spread
         super().__init__(site, as_tensor(vector) * strength, carry, when)
+        self._offsets: dict[tuple[Any, ...], Tensor] = {}
+
+    def apply(self, rows: Rows, info: SiteInfo, context: Context) -> Rows:
+        if self.site.index is not None or self.values.requires_grad or not rows.is_floating_point():
+            return super().apply(rows, info, context)
+        # The usual case is one addition. On a single row, the general checks would outweigh it.
+        key = (info.shape, info.channel_axis, rows.device, rows.dtype)
+        if key not in self._offsets:
+            self._offsets[key] = self._fit(info).to(rows)
+        return rows + self._offsets[key]
 
     def _transform(self, part: Rows, info: SiteInfo, context: Context) -> Rows:
         offset = self._fit(info)

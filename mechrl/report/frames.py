@@ -5,13 +5,12 @@ import io
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 from PIL import Image
 
 from mechrl.core.agent import Agent
-from mechrl.core.errors import NotApplicableError
-from mechrl.rollouts.environments import Env, EnvPool, EnvSource, env_name
-from mechrl.rollouts.play import Player, Tick
+from mechrl.rollouts.environments import EnvSource
+from mechrl.rollouts.play import Tick
+from mechrl.rollouts.video import shots
 
 LARGEST_SIDE = 320
 
@@ -24,29 +23,15 @@ class Frame(NamedTuple):
 
 def draw_frames(agent: Agent, env: EnvSource, seed: int, steps: Collection[int]) -> list[Frame]:
     """Play the seed's first episode, and render it at `steps`."""
-    frames = []
-    with EnvPool(agent, env, 1) as pool:
-        game = pool.first.unwrapped
-        if "rgb_array" not in game.metadata.get("render_modes", ()):
-            raise NotApplicableError(f"{env_name(game)} does not render pictures.")
-        pool.on_exit.callback(setattr, game, "render_mode", game.render_mode)
-        game.render_mode = "rgb_array"
-        player = Player(agent, pool, seed)
-        episode = player.start(0)
-        while episode.step <= max(steps) and not episode.ended:
-            step, png = episode.step, _render(game) if episode.step in steps else None
-            tick = player.advance([episode])
-            frames += [Frame(step, png, _describe(tick, game))] if png else []
-    return frames
+    return [
+        Frame(shot.step, _as_png(shot.picture), _describe(shot.tick, shot.game))
+        for shot in shots(agent, env, steps.__contains__, LARGEST_SIDE, seed, 0, max(steps) + 1)
+        if shot.tick is not None
+    ]
 
 
-def _render(game: Env) -> str:
-    try:
-        pixels: Any = game.render()
-    except gym.error.DependencyNotInstalled as error:
-        raise NotApplicableError(str(error)) from error
-    picture, file = Image.fromarray(pixels), io.BytesIO()
-    picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+def _as_png(picture: Image.Image) -> str:
+    file = io.BytesIO()
     picture.save(file, format="png")
     return base64.b64encode(file.getvalue()).decode()
 

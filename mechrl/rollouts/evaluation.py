@@ -1,6 +1,6 @@
 """Scoring agents by their return, on seeds that pair up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +15,7 @@ from mechrl.core.errors import require_positive
 from mechrl.core.intervals import Estimate, mean_estimate
 from mechrl.core.result import Result
 from mechrl.rollouts.environments import EnvPool, EnvSource, env_name
-from mechrl.rollouts.play import Episode, Player, act_name, progress_bar
+from mechrl.rollouts.play import Episode, Player, Tick, act_name, progress_bar
 
 if TYPE_CHECKING:
     import altair as alt
@@ -156,7 +156,13 @@ class Played(NamedTuple):
     measured: Float[Tensor, " episode"]
 
 
-def play_out(player: Player, keys: Sequence[int], max_steps: int | None, progress: bool) -> Played:
+def play_out(
+    player: Player,
+    keys: Sequence[int],
+    max_steps: int | None,
+    progress: bool,
+    watchers: Sequence[Callable[[Tick], None]] = (),
+) -> Played:
     """Play one episode for each key. Equal keys give the same start and the same luck."""
     returns, label_sums, label_counts = np.zeros((3, len(keys)))
     lengths, cut = np.zeros(len(keys), dtype=np.int64), np.zeros(len(keys), dtype=bool)
@@ -169,10 +175,12 @@ def play_out(player: Player, keys: Sequence[int], max_steps: int | None, progres
 
     with progress_bar(len(keys), "episode", "Playing", progress) as bar:
         for tick in player.ticks(plan):
-            indices = [episode.index for episode in tick.episodes]
+            indices = np.asarray(tick.inputs.episode)
             returns[indices] += tick.rewards
+            for watch in watchers:
+                watch(tick)
             if tick.labels[0]:
-                labels = np.array([list(row.values()) for row in tick.labels], dtype=float).ravel()
+                labels = as_numbers(tick.labels)
                 label_sums[indices] += np.nan_to_num(labels)
                 label_counts[indices] += ~np.isnan(labels)
             for episode in tick.episodes:
@@ -182,6 +190,18 @@ def play_out(player: Player, keys: Sequence[int], max_steps: int | None, progres
                     bar.update()
     with np.errstate(invalid="ignore"):  # An episode without a label has no mean.
         return Played(*map(torch.from_numpy, (returns, lengths, cut, label_sums / label_counts)))
+
+
+def as_numbers(labels: Sequence[Mapping[str, Any]]) -> Float[np.ndarray, " row"]:
+    """Each row's one label, with NaN for None."""
+    values = [list(row.values()) for row in labels]
+    try:
+        return np.array(values, dtype=float).reshape(len(labels))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"A measure must give one number, a boolean or None, but gave {values[0][0]!r}. "
+            "For a category, compare with it, as in goal == 'gem'."
+        ) from error
 
 
 def play_settings(

@@ -4,6 +4,7 @@ import multiprocessing
 import signal
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from mechrl.rollouts.concepts import Labeller
 from mechrl.rollouts.environments import Env, EnvPool, action_mask
 
 SECONDS_TO_CLOSE = 2
+NO_LABELS: Mapping[str, Any] = {}
 
 
 class Moment(NamedTuple):
@@ -28,11 +30,23 @@ class Moment(NamedTuple):
     labels: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class AtEnd:
+    """Labels that are read once: after an episode's last step, or after `max_steps` of them."""
+
+    read: Labeller
+    max_steps: int | None
+
+    def __call__(self, env: Env, info: Mapping[str, Any], obs: Any) -> Mapping[str, Any]:
+        return self.read(env, info, obs)
+
+
 class Host:
     """Resets and steps environments in this process."""
 
     def __init__(self, pool: EnvPool, labeller: Labeller | None, masked: bool) -> None:
         self.pool, self.labeller, self.masked = pool, labeller, masked
+        self._steps: dict[int, int] = {}
 
     def ask(self, method: str, *args: Any) -> Callable[[], list[Moment]]:
         """Call a method, and return a function that gives its answer."""
@@ -43,22 +57,34 @@ class Host:
         env = self.pool[slot]
         env.action_space.seed(space_seed)
         obs, info = env.reset(seed=env_seed)
-        return [self._moment(env, obs, 0.0, False, False, info)]
+        self._steps[slot] = 0
+        return [self._moment(slot, env, obs, 0.0, False, False, info)]
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> list[Moment]:
-        envs = [self.pool[slot] for slot in slots]
-        return [self._moment(env, *env.step(a)) for env, a in zip(envs, actions, strict=True)]
+        moments = []
+        for slot, action in zip(slots, actions, strict=True):
+            env = self.pool[slot]
+            moments.append(self._moment(slot, env, *env.step(action)))
+        return moments
 
     def _moment(
-        self, env: Env, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+        self, slot: int, env: Env, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> Moment:
-        goes_on = not (terminated or truncated)
+        is_read = goes_on = not (terminated or truncated)
         mask = action_mask(env, info) if self.masked and goes_on else None
-        labels = self.labeller(env, info, obs) if self.labeller and goes_on else {}
-        # An array may be the environment's own, and about to change.
-        labels = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in labels.items()}
+        labels = NO_LABELS
+        if self.labeller is not None:
+            if isinstance(self.labeller, AtEnd):
+                is_read = not goes_on or self._steps[slot] == self.labeller.max_steps
+                self._steps[slot] += 1
+            labels = _copied(self.labeller(env, info, obs)) if is_read else labels
         earned = reward if type(reward) is float else np.asarray(reward, dtype=float).item()
         return Moment(obs, earned, bool(terminated), bool(truncated), mask, labels)
+
+
+def _copied(labels: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An array may be the environment's own, and about to change."""
+    return {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in labels.items()}
 
 
 class Worker:

@@ -1,52 +1,82 @@
 """The result of a steering sweep."""
 
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechrl.core.intervals import Estimate, mean_estimate
 from mechrl.core.result import Result
+from mechrl.rollouts.arms import NEVER
 
 if TYPE_CHECKING:
     import altair as alt
     import pandas as pd
 
 ARMS = ("steered", "random")
+UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SteeringCurve(Result):
-    """Each episode's return and measured behaviour, when steered (arm 0) and in the control (arm 1).
+    """Each episode's return, measure and mean KL per step: steered (arm 0) and in the control (1).
 
     Episode i has the same seed throughout. `cut` marks episodes that were stopped by `max_steps`.
+    `diverged_at` is the step at which an episode reached NaN, or -1. A point with such an episode has
+    no mean, since the episodes that survive are not a fair sample.
     """
 
     strengths: Float[Tensor, " strength"]
     returns: Float[Tensor, "arm strength episode"]
     cut: Bool[Tensor, "arm strength episode"]
     measured: Float[Tensor, "arm strength episode"] | None = None
+    kl: Float[Tensor, "arm strength episode"] | None = None
+    diverged_at: Int[Tensor, "arm strength episode"] | None = None
 
     @property
     def values(self) -> Float[Tensor, "arm strength episode"]:
         """The measured behaviour, or the return if none was measured."""
         return self.returns if self.measured is None else self.measured
 
+    @property
+    def diverged(self) -> Bool[Tensor, "arm strength"]:
+        return self.returns.isnan().any(-1)
+
+    @property
+    def notes(self) -> list[str]:
+        """A sentence for each point that diverged."""
+        rows = (self._row(arm, level) for arm, level in self.diverged.nonzero().tolist())
+        return [
+            f"Diverged: the {row['direction']} agent at strength {row['strength']:g} reached NaN or "
+            f"infinity in {row['diverged']} of {self.returns.shape[-1]} episodes, first at step "
+            f"{row['diverged_at']}."
+            for row in rows
+        ]
+
     def change(
         self, values: Float[Tensor, "arm strength episode"], arm: int, level: int
     ) -> Estimate:
-        """The paired change from strength 0 in `returns` or `measured`, at `strengths[level]`."""
+        """The paired change from strength 0 in `returns`, `measured` or `kl`, at one level."""
+        if self.diverged[arm, level]:
+            return UNKNOWN
         return estimate_present(values[arm, level] - values[arm, self.strengths.tolist().index(0)])
 
     def slopes(self) -> Float[Tensor, "arm episode"]:
-        """Each episode's least-squares change in `values` per unit of strength."""
-        centred = self.strengths - self.strengths.mean()
-        return (self.values * centred[:, None]).sum(1) / centred.square().sum()
+        """Each episode's least-squares change in `values` per unit of strength.
+
+        A strength at which either arm diverged is left out.
+        """
+        kept = ~self.diverged.any(0)
+        centred = self.strengths[kept] - self.strengths[kept].mean()
+        return (self.values[:, kept] * centred[:, None]).sum(1) / centred.square().sum()
 
     def slope_over_control(self) -> Estimate:
         """How much steeper the curve is than a random direction's, whichever way that one slopes."""
+        if len(self.returns) < len(ARMS):
+            raise ValueError("This sweep has no control. Run it with control=True.")
         steered, random = self.slopes()
         return estimate_present(steered * steered.nanmean().sign() - random.abs())
 
@@ -54,26 +84,40 @@ class SteeringCurve(Result):
         """Means by arm and strength, and the paired change from strength 0 with its interval."""
         import pandas as pd
 
-        rows = []
-        quantities = {"return": self.returns, "measured": self.measured}
-        for arm, name in enumerate(ARMS):
-            for level, strength in enumerate(self.strengths.tolist()):
-                row = {"direction": name, "strength": strength}
-                for quantity, values in quantities.items():
-                    if values is not None:
-                        change = self.change(values, arm, level)
-                        names = [f"{quantity}_{part}" for part in ("change", "low", "high")]
-                        row[quantity] = float(values[arm, level].nanmean())
-                        row |= dict(zip(names, change, strict=True))
-                rows.append(row | {"cut": int(self.cut[arm, level].sum())})
-        return pd.DataFrame(rows)
+        arms, levels = self.diverged.shape
+        return pd.DataFrame(self._row(arm, level) for arm in range(arms) for level in range(levels))
+
+    def _row(self, arm: int, level: int) -> dict[str, Any]:
+        row: dict[str, Any] = {"direction": ARMS[arm], "strength": float(self.strengths[level])}
+        quantities = {"return": self.returns, "measured": self.measured, "kl": self.kl}
+        for quantity, values in quantities.items():
+            if values is not None:
+                mean = math.nan if self.diverged[arm, level] else values[arm, level].nanmean()
+                names = [f"{quantity}_{part}" for part in ("change", "low", "high")]
+                row[quantity] = float(mean)
+                row |= dict(zip(names, self.change(values, arm, level), strict=True))
+        row["cut"] = int(self.cut[arm, level].sum())
+        if self.diverged_at is not None:
+            steps = [step for step in self.diverged_at[arm, level].tolist() if step != NEVER]
+            row |= {"diverged": len(steps), "diverged_at": min(steps, default=math.nan)}
+        return row
 
     def plot(self) -> "alt.TopLevelMixin":
         from mechrl.steering.charts import curve_chart
 
-        return curve_chart(self.to_frame(), self.settings.get("measure"))
+        return curve_chart(self)
+
+    def __repr__(self) -> str:
+        """The table's main columns. Each interval is that of the change from strength 0."""
+        frame = self.to_frame()
+        shown = frame.filter(regex="^(direction|strength|measured.*|return.*|kl|cut)$")
+        shown = shown.rename(columns=lambda name: name.rpartition("_")[2])
+        shown = shown.rename(columns={"measured": self.settings.get("measure")})
+        table = shown.to_string(index=False, float_format="{:.3g}".format, na_rep="-")
+        return "\n".join([table, *self.notes])
 
 
 def estimate_present(samples: Float[Tensor, " episode"]) -> Estimate:
     """An episode in which the concept never existed has no measure, and is left out."""
-    return mean_estimate(samples[~torch.isnan(samples)])
+    present = samples[~torch.isnan(samples)]
+    return mean_estimate(present) if len(present) else UNKNOWN

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from mechrl.core.agent import Agent
 from mechrl.core.direction import Direction
+from mechrl.core.edits import Ablate
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.inputs import as_tensor
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks, run_rows
 from mechrl.engine.moments import mean_and_spread
 from mechrl.rollouts.rollout import Rollout
+from mechrl.steering.divergence import Divergence
 
 
 def contrast(rollout: Rollout, site: str, positive: Any, negative: Any = None) -> Direction:
@@ -37,15 +39,54 @@ def contrast(rollout: Rollout, site: str, positive: Any, negative: Any = None) -
     return Direction.along(site, high - low, spread)
 
 
+def quartiles(
+    rollout: Rollout, concept: str
+) -> tuple[Bool[Tensor, " step"], Bool[Tensor, " step"]]:
+    """The steps in a concept's highest quarter and in its lowest, to give to `contrast`."""
+    values = rollout.concepts[concept].float()
+    if values.ndim != 1:
+        raise NotApplicableError(f"{concept} is not one number per step, so it has no quartiles.")
+    high, low = values >= values.nanquantile(0.75), values <= values.nanquantile(0.25)
+    if (high & low).any() or not high.any():
+        raise NotApplicableError(f"{concept} has one value in most steps, so there is no contrast.")
+    return high, low
+
+
+def last_acting_layer(agent: Agent, rollout: Rollout) -> str:
+    """The last hidden layer that the action depends on, as that of a separate critic does not."""
+    original = agent(rollout)
+    divergence = Divergence.of(original)
+    for site in reversed(agent.sites.layers):
+        if divergence(original, agent.edited(Ablate(site))(rollout)).any():
+            return site
+    raise NotApplicableError("The action depends on no hidden layer. Name a site to steer.")
+
+
 def paired(
-    agent: Agent, site: str, with_: Any, without: Any, *, state: Tree = None, typical: Any = None
+    agent: Agent,
+    site: str,
+    with_: Any,
+    without: Any,
+    *,
+    pool: bool = False,
+    state: Tree = None,
+    typical: Any = None,
 ) -> Direction:
     """What an object adds to a site: from observations `without` it to the same ones `with_` it.
 
-    Unlike a contrast, it holds nothing else. The spread is measured on `typical` observations, by
-    default on the pairs themselves; give some if the pairs are few or all alike.
+    Args:
+        pool: Average over positions, for a direction with one entry per channel. That finds an
+            object wherever it stands, which suits `Project`.
+        typical: Observations to measure the site's spread on. The default is the pairs themselves,
+            so give some if those are few or all alike.
     """
-    vector = difference(agent, site, with_, without, state=state)
+    info = agent.sites.info(site)
+
+    def read(rows: Tensor) -> Tensor:
+        by_channel = rows.movedim(info.channel_axis + 1, 1)
+        return by_channel.flatten(2).mean(2) if pool and rows.ndim > 2 else rows
+
+    vector = read(difference(agent, site, with_, without, state=state)[None])[0]
     if not vector.any():
         raise NotApplicableError(f"{site!r} has the same mean with the object and without it.")
     sets = [with_, without] if typical is None else [typical]
@@ -53,7 +94,9 @@ def paired(
     _, spread = mean_and_spread(chain(*(activations(agent, site, obs, state) for obs in sets)))
     if not spread:
         raise NotApplicableError(f"{site!r} does not vary in typical=, so it has no spread there.")
-    return Direction.along(site, vector, spread)
+    # A pooled vector is added at every position. Together those must be one spread long.
+    positions = info.shape.numel() // vector.numel()
+    return Direction.along(site, vector, spread / positions**0.5)
 
 
 def difference(

@@ -1,86 +1,117 @@
 """Playing a steered agent at several strengths, beside random directions of the same size."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.direction import Direction
-from mechrl.core.edits import Edit, Steer, When
-from mechrl.core.errors import require_positive
-from mechrl.core.inputs import Context
-from mechrl.rollouts.arms import play_arms
+from mechrl.core.edits import Edit, When
+from mechrl.core.errors import DivergedError, require_positive
+from mechrl.rollouts.arms import NEVER, At, Cost, Measure, play_outcomes
 from mechrl.rollouts.environments import EnvSource
 from mechrl.steering.curve import SteeringCurve
+from mechrl.steering.divergence import Divergence
+from mechrl.steering.plans import Plan, along, dosed
+
+STRENGTHS = (-1.0, -0.5, 0.0, 0.5, 1.0)
+DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 def sweep(
     agent: Agent,
-    direction: Direction,
+    direction: Direction | Edit,
     env: EnvSource = None,
-    strengths: Sequence[float] = (-1.0, -0.5, 0.0, 0.5, 1.0),
+    strengths: Sequence[float] | None = None,
     *,
-    measure: str | Callable[..., Any] | None = None,
+    measure: Measure = None,
+    at: At = "steps",
     episodes: int = 20,
     seed: int = 0,
     max_steps: int | None = None,
     carry: bool = False,
     when: When = None,
+    control: bool = True,
     act: Act | None = None,
     envs: int | None = None,
     progress: bool = True,
 ) -> SteeringCurve:
-    """The return, and a behaviour of your choice, at each strength and on the same seeds.
+    """A behaviour of your choice and its cost, in return and in KL, at each strength on the same seeds.
 
     The control steers each episode along a random direction of its own, so its interval covers the
-    choice of direction as well as the luck of the episode.
+    choice of direction as well as the luck of the episode. An episode that reaches NaN is dropped
+    with its step noted, and the others play on.
 
     Args:
-        strengths: In units of the site's spread. Strength 0 is always played.
-        measure: A concept to average over each episode: the name of a ready-made one or of an entry
-            of the observation, or a function of `(env)` or `(env, info)`.
+        direction: What to add. Or any edit, such as `Project`, whose change is then scaled.
+        strengths: In site spreads, by default -1 to 1; for an edit, in shares of its change, by
+            default 0 to 1. Strength 0 is always played.
+        measure: The name of a ready-made concept or of an entry of the observation, or a function
+            of `(env)` or `(env, info)`.
+        at: "steps" averages the measure over an episode; "end" reads it after the last step.
+        control: Whether to play the random directions, which nearly doubles the work.
     """
     require_positive(episodes=episodes)
-    agent.edited(
-        Steer(direction, carry=carry, when=when)
-    )  # Says why, if the direction does not fit.
+    if isinstance(direction, Edit) and (carry or when is not None):
+        raise ValueError("An edit has its own carry= and when=. Give them to it, not to sweep.")
+    if strengths is None:
+        strengths = DOSES if isinstance(direction, Edit) else STRENGTHS
     levels = torch.tensor(sorted({0.0, *map(float, strengths)}), dtype=torch.float64)
     moving = levels[levels != 0]
     if not len(moving) or not levels.isfinite().all():
         raise ValueError(f"strengths must be finite, with one that is not 0, but got {strengths}.")
-    seeds = np.random.SeedSequence(seed).generate_state(episodes).tolist()
-    vectors = [direction.vector, *(direction.random(each).vector for each in seeds)]
     # The arms are the direction at every level, then the controls at every level but 0.
-    arm_strength = torch.cat([levels, moving]).float().to(agent.device) * direction.spread
-    choices = torch.stack(vectors).to(agent.device)
-
-    def steer(rows: Tensor, context: Context) -> Tensor:
-        arm, episode = context.episode // episodes, context.episode % episodes
-        vector = choices[torch.where(arm < len(levels), 0, episode + 1)]
-        along = _laid_over(vector, rows, agent.sites.info(direction.site).channel_axis)
-        return rows + arm_strength[arm].view(-1, *[1] * (rows.ndim - 1)) * along
-
-    steered = agent.edited(Edit(direction.site, steer, carry=carry, when=when))
-    played, settings = play_arms(
-        steered, env, len(arm_strength), episodes, measure, seed, max_steps, act, envs, progress
+    strength = torch.cat([levels, moving]) if control else levels
+    plan = Plan.of(strength, len(levels), episodes, seed, agent.device)
+    edit = (
+        dosed(agent, direction, plan)
+        if isinstance(direction, Edit)
+        else (along(agent, direction, plan, carry, when))
     )
-    control_arm = torch.where(
-        levels == 0, torch.arange(len(levels)), len(levels) + (levels != 0).cumsum(0) - 1
+    steered = agent.edited(edit)
+    divergence = Divergence.in_play(agent, env, seed, max_steps, act)
+    played, kl, diverged_at, settings = play_outcomes(
+        steered,
+        env,
+        len(strength),
+        episodes,
+        measure,
+        seed,
+        max_steps,
+        act,
+        envs,
+        progress,
+        at=at,
+        cost=Cost(agent, divergence),
+        may_diverge=True,
     )
-    arms = torch.stack([torch.arange(len(levels)), control_arm])
-    settings |= {"site": direction.site, "carry": carry, "edits": [repr(e) for e in agent.edits]}
-    measured = None if measure is None else played.measured[arms]
+    _require_finite_baseline(diverged_at[levels.tolist().index(0)])
+    own = torch.arange(len(levels))
+    random = torch.where(levels == 0, own, len(levels) + (levels != 0).cumsum(0) - 1)
+    arms = torch.stack([own, random]) if control else own[None]
+    settings |= {
+        "site": str(direction.site),
+        "carry": edit.carry,
+        "edits": [repr(e) for e in agent.edits],
+    }
+    settings |= {"scaled": repr(direction)} if isinstance(direction, Edit) else {}
     return SteeringCurve(
-        levels, played.returns[arms], played.cut[arms], measured, settings=settings
+        levels,
+        played.returns[arms],
+        played.cut[arms],
+        None if measure is None else played.measured[arms],
+        kl[arms],
+        diverged_at[arms],
+        settings=settings | {"at": at, "kl": divergence.description},
     )
 
 
-def _laid_over(vectors: Tensor, rows: Tensor, channel_axis: int) -> Tensor:
-    """A direction from a pooled site has one value per channel, for every position."""
-    if vectors.ndim == rows.ndim:
-        return vectors
-    return vectors.view(*vectors.shape, *[1] * (rows.ndim - 2)).movedim(1, channel_axis + 1)
+def _require_finite_baseline(diverged_at: Tensor) -> None:
+    for episode, step in enumerate(diverged_at.tolist()):
+        if step != NEVER:
+            raise DivergedError(
+                f"Even at strength 0, a NaN or an infinity turned up at step {step} of episode "
+                f"{episode}, so there is nothing to compare with. mechrl.evaluate names the place."
+            )
