@@ -41,7 +41,10 @@ def read_agent(text: str) -> "Agent":
     if factory is None:
         return mechrl.load(text)
     made = factory()
-    return made if isinstance(made, mechrl.Agent) else mechrl.wrap(made)
+    try:
+        return made if isinstance(made, mechrl.Agent) else mechrl.wrap(made)
+    except TypeError as error:
+        raise ValueError(f"{text} must return mechrl.wrap(net, example=...): {error}") from error
 
 
 def read_env(text: str | None, agent: "Agent") -> Any:

@@ -58,6 +58,8 @@ def patch(
     strongest = [
         (name, part) for name in effects.values for part in effects.top(name, PARTS_PRINTED)
     ]
+    if not strongest:
+        raise ValueError("No part of these sites has any effect on the action.")
     table = effects.to_frame().set_index(["site", "part"]).loc[strongest].reset_index()
     typer.echo(table.to_string(index=False, float_format="{:.3f}".format))
     arguments.save(effects, output)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -19,6 +19,13 @@ from mechrl.core.tree import Tree
 from mechrl.core.window import MOST_CARRIED_EDITS, Window
 
 SiteNames: TypeAlias = str | Site | Iterable[str | Site]
+
+
+@runtime_checkable
+class EditSet(Protocol):
+    """Something that stands for several edits, as a circuit does."""
+
+    def edits_for(self, agent: "Agent", /) -> Sequence[Edit]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +100,10 @@ class Agent:
         edits = [Edit(site, fn, carry=carry) for site, fn in fwd_hooks]
         return self.edited(*edits)(obs, state, mask=mask)
 
-    def edited(self, *edits: Edit) -> "Agent":
+    def edited(self, *given: "Edit | EditSet") -> "Agent":
         """A new agent that makes these edits at every step. At one site they apply in order."""
+        groups = [each.edits_for(self) if isinstance(each, EditSet) else [each] for each in given]
+        edits = [edit for group in groups for edit in group]
         for edit in edits:
             if not isinstance(edit, Edit):
                 raise TypeError(f"edited() takes edits such as mechrl.Steer, but got {edit!r}.")
@@ -143,12 +152,23 @@ class Agent:
                 "This agent is recurrent, and its behaviour depends on its state. Pass "
                 "rollout[rows], which carries it, or state=; state='initial' means a first step."
             )
+        if self.recurrent and state is None:
+            self.require_own(obs)
         if self.actions.masked and given.mask is None:
             raise ValueError(
                 "This agent acts under an action mask. Pass rollout[rows], which carries it, or "
                 "mechrl.Inputs(obs, mask=...)."
             )
         return self._conform(given)
+
+    def require_own(self, rollout: Any) -> None:
+        """Refuse activations or memory that other weights made, such as another checkpoint's."""
+        made_by = getattr(rollout, "settings", {}).get("weights")
+        if made_by is not None and made_by != self.network.step.fingerprint():
+            raise ValueError(
+                f"This rollout's activations and memory come from other weights than {self.name} has "
+                "now. Get its own on the same steps with mechrl.replay(agent, rollout)."
+            )
 
     def _step_inputs(self, obs: Any, state: Tree, mask: Any) -> Inputs:
         return self._conform(_as_inputs(obs, state, mask))

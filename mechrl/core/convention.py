@@ -68,7 +68,8 @@ def _try_one_row(step: Step, example: Inputs) -> Output:
         shapes = ", ".join(f"{name} of shape {tuple(leaf.shape)}" for name, leaf in given.items())
         raise ValueError(
             f"The network fails on one row of the example ({shapes}): {error}. example= needs a "
-            "batch axis first; state= is one environment's state and has none."
+            "batch axis first; state= is one environment's state and has none: for nn.LSTM, two "
+            "tensors of shape (layers, hidden)."
         ) from error
 
 
@@ -89,6 +90,12 @@ def _require_policy(step: Step, example: Inputs, first: Output) -> None:
         raise ValueError(
             "A recurrent network needs both state= (one environment's initial state) and 'state' "
             "among its outputs, but only one of them was given."
+        )
+    policy = next((x for x in (first.scores, first.mean, first.action) if x is not None), None)
+    if first.value is not None and policy is not None and policy.numel() == 1 < first.value.numel():
+        raise ValueError(
+            f"The 'value' has {first.value.numel()} entries and the policy has one. outputs= must "
+            "name them in the order in which the network returns them."
         )
     if first.logits is not None and first.logits.numel() > 1:
         other = _run(step, varied(example.obs, 0), example.state).logits

@@ -75,6 +75,11 @@ def _name_items(returned: Any, names: Sequence[str | None] | None) -> dict[str, 
     if isinstance(returned, Mapping):
         if names is None and any(name in returned for name in OUTPUT_NAMES):
             return {name: returned[name] for name in OUTPUT_NAMES if name in returned}
+        if names is not None and all(name in returned for name in filter(None, names)):
+            return {name: returned[name] for name in filter(None, names)}
+        for key, name in zip(returned, names or (), strict=False):
+            if key in OUTPUT_NAMES and name in returned and name != key:
+                raise ValueError(f"outputs= goes by position, and would take {key!r} for {name!r}.")
         returned = tuple(returned.values())
     items = returned if isinstance(returned, tuple | list) else (returned,)
     names = ("logits",) if names is None and len(items) == 1 else names

@@ -47,7 +47,8 @@ class Result(Stored, ABC):
 
                 temporary.write_text(standalone_page(self.plot()), encoding="utf-8")
             else:
-                self.plot().save(temporary, **({"scale_factor": 2} if suffix == ".png" else {}))
+                options: dict[str, Any] = {"scale_factor": 2} if suffix == ".png" else {}
+                self.plot().save(temporary, **options)
         return None
 
     def __repr__(self) -> str:

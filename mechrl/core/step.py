@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -23,6 +24,7 @@ from mechrl.core.tree import Tree
 # A step borrows the module's flags and some of torch's global ones, so steps take turns.
 _ONE_STEP_AT_A_TIME = threading.RLock()
 _TRACKING = ContextVar("tracking gradients", default=False)
+WEIGHTS_SAMPLED = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +70,15 @@ class Step:
     def device(self) -> torch.device:
         tensors = chain(self.module.parameters(), self.module.buffers())
         return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+    def fingerprint(self) -> str:
+        """A checksum of a sample of each weight, which tells one checkpoint from another."""
+        checksum = 0
+        for name, weight in self.module.named_parameters():
+            flat = (self.weights or {}).get(name, weight).detach().flatten()
+            sample = flat[:: len(flat) // WEIGHTS_SAMPLED + 1].float().cpu().contiguous()
+            checksum = zlib.crc32(sample.numpy().tobytes(), checksum)
+        return f"{checksum:08x}"
 
     def run(
         self,

@@ -38,24 +38,42 @@ def toward(other: Output) -> Target:
     """Preference for the action in `other`, row by row, over the one taken without intervention.
 
     That is a difference of logits or Q-values, or for a continuous action the distance moved along
-    the line between the two. It is zero where they are the same action.
+    the line between the two. Where both take the same action, it is the difference between the two
+    actions whose scores `other` raises and lowers most.
     """
 
     def action_gap(output: Output, context: Context) -> PerRow:
-        wanted = _need(other.action, "an action")[context.rows]
-        usual = _need(context.baseline.action, "an action")
+        source, usual = other[context.rows], context.baseline
         if output.scores is not None:
-            pair = output.scores.gather(-1, torch.stack([wanted, usual], dim=-1).long())
+            pair = output.scores.gather(-1, _contrasting_actions(source, usual))
             return _total(pair[..., 0] - pair[..., 1])
-        return _along(_need(output.action, "an action"), wanted - usual)
+        heading = _need(source.action, "an action") - _need(usual.action, "an action")
+        return _along(_need(output.action, "an action"), heading)
 
     return action_gap
+
+
+def _contrasting_actions(source: Output, usual: Output) -> Tensor:
+    theirs, ours = (_need(each.scores, "logits or Q-values") for each in (source, usual))
+    legal, change = (theirs > ILLEGAL) & (ours > ILLEGAL), theirs - ours
+    most_changed = [
+        change.where(legal, -torch.inf).argmax(-1),
+        change.where(legal, torch.inf).argmin(-1),
+    ]
+    chosen = torch.stack([theirs.argmax(-1), ours.argmax(-1)], dim=-1)
+    differ = (chosen[..., :1] != chosen[..., 1:]) & legal.gather(-1, chosen).all(-1, keepdim=True)
+    return chosen.where(differ, torch.stack(most_changed, dim=-1))
 
 
 def action(index: int) -> Target:
     """One action's log-probability, or its Q-value less the mean, or one part of a continuous one."""
 
     def action(output: Output) -> PerRow:
+        count = _need(output.action if output.scores is None else output.scores, "an action")[
+            0
+        ].numel()
+        if not -count <= index < count:
+            raise ValueError(f"The agent has {count} action(s), so there is none numbered {index}.")
         if output.logits is not None:
             return output.logits.log_softmax(-1)[:, index]
         if output.q is not None:
@@ -146,9 +164,7 @@ def checked(target: Callable[..., Tensor]) -> Callable[[Output, Context], PerRow
             raise ValueError(
                 f"A target must return one number per row, shape ({batch},), but returned {got}."
             )
-        return (
-            values.reshape(batch) if values.is_floating_point() else values.reshape(batch).float()
-        )
+        return values.reshape(batch).to(torch.promote_types(values.dtype, torch.float))
 
     return measure
 

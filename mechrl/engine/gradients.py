@@ -1,12 +1,14 @@
 """Gradients of a target with respect to sites."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
@@ -26,22 +28,48 @@ def gradients(
     """
     measure, context = checked(target), agent.context(inputs)
     baseline = cache(torch.no_grad()(partial(run_in_blocks, agent, inputs)))
+
+    def run(offsets: Mapping[str, Tensor], rows: slice, block: Context) -> Float[Tensor, " batch"]:
+        carry = not agent.window
+        edits = [
+            Edit(site, partial(_add, x, rows.start), carry=carry) for site, x in offsets.items()
+        ]
+        output = agent.edited(*edits).run(inputs[rows], sites_read_by(target), block)
+        return measure(output, replace(block, read_unedited=baseline))
+
     for rows in row_blocks(agent, len(inputs)):
         block = replace(context, rows=context.rows[rows])
-        offsets = {site: _zeros(agent, site, len(block.rows)) for site in sites}
-        edits = [
-            Edit(site, partial(_add, zeros, rows.start), carry=not agent.window)
-            for site, zeros in offsets.items()
-        ]
-        with tracking_gradients():
-            output = agent.edited(*edits).run(inputs[rows], sites_read_by(target), block)
-            total = measure(output, replace(block, read_unedited=baseline)).sum()
-        if not total.requires_grad:
-            raise ValueError("The target has no gradient. It must not be an argmax or be detached.")
-        found = torch.autograd.grad(total, list(offsets.values()), materialize_grads=True)
-        if not all(gradient.isfinite().all() for gradient in found):
-            raise DivergedError(f"The target's gradient at {', '.join(sites)} is NaN or infinite.")
-        yield rows, dict(zip(offsets, found, strict=True))
+        with torch.inference_mode(False), tracking_gradients():
+            offsets = {site: _zeros(agent, site, len(block.rows)) for site in sites}
+            with _ThroughDetach():
+                total = run(offsets, rows, block).sum()
+            found: Sequence[Tensor | None] = [None] * len(offsets)
+            if total.requires_grad:
+                found = torch.autograd.grad(total, list(offsets.values()), allow_unused=True)
+        by_site = {}
+        for (site, zeros), gradient in zip(offsets.items(), found, strict=True):
+            by_site[site] = torch.zeros_like(zeros) if gradient is None else gradient
+            if gradient is None and not torch.equal(
+                *(run({site: zeros + x}, rows, block) for x in (0, _jolt(zeros)))
+            ):
+                raise ValueError(
+                    f"The target depends on {site!r}, but no gradient gets there. Something on the way "
+                    "is an argmax, runs under no_grad, or leaves torch."
+                )
+            if not by_site[site].isfinite().all():
+                raise DivergedError(f"The target's gradient at {site!r} is NaN or infinite.")
+        yield rows, by_site
+
+
+class _ThroughDetach(TorchFunctionMode):
+    """A network's .detach() shapes its training and not its output, so the true gradient ignores it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func in (Tensor.detach, torch.detach) else func(*args, **(kwargs or {}))
+
+
+def _jolt(like: Tensor) -> Tensor:
+    return 10 * torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like.device)
 
 
 def _zeros(agent: Agent, site: str, batch: int) -> Tensor:

@@ -51,12 +51,16 @@ class Effects(Result):
         return jackknife(sums, lambda total: total[..., 0] / total[..., 1])
 
     def top(self, site: str, k: int = 5) -> list[int]:
-        """The parts that go furthest the way of the gap or, in an ablation, either way."""
+        """The parts that go furthest the way of the gap or, in an ablation, either way.
+
+        A part with no effect at all is never among them.
+        """
         if site not in self.values:
             raise UnknownNameError("swept site", site, self.values)
         values = self.values[site].flatten(1)
         means = values.mean(0).abs() if self.gap is None else self.gap.sign() @ values
-        return means.argsort(descending=True)[:k].tolist()
+        ranked = means.argsort(descending=True)
+        return ranked[values.any(0)[ranked]][:k].tolist()
 
     def to_frame(self) -> "pd.DataFrame":
         """Each part's mean effect with its interval, the mean size, and its `share` of the gap."""

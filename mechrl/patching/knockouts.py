@@ -38,6 +38,7 @@ def knockout(
     Each control episode draws its own channels, from those that vary in the rollout: holding a dead
     one would cost nothing and flatter the chosen ones.
     """
+    agent.require_own(rollout)
     info = agent.sites.info(site)
     count, chosen = info.shape[info.channel_axis], sorted(set(map(int, channels)))
     if not chosen or not 0 <= chosen[0] <= chosen[-1] < count:

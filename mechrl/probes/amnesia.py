@@ -45,6 +45,7 @@ def amnesic(
     still read the concept from another site, or non-linearly.
     """
     require_positive(episodes=episodes)
+    agent.require_own(rollout)
     eraser = leace(rollout, site, concept, kind=kind)
     agent.edited(Erase(eraser))  # Says why, if the eraser does not fit.
     rank, width = eraser.writes.shape

@@ -12,7 +12,14 @@ from mechrl.core.errors import require_memory, require_positive
 from mechrl.probes import metrics
 from mechrl.probes.crossfit import Fitted, Task, cross_fit
 from mechrl.probes.features import Features, Read, narrowed
-from mechrl.probes.labels import ConceptChoice, Kinds, Split, by_missingness, read_concepts
+from mechrl.probes.labels import (
+    ConceptChoice,
+    Kinds,
+    Split,
+    as_choice,
+    by_missingness,
+    read_concepts,
+)
 from mechrl.probes.scores import ProbeScores
 from mechrl.probes.states import replayed
 from mechrl.rollouts.play import progress_bar
@@ -61,6 +68,7 @@ def fit(
         raise ValueError(f"Probes need folds >= 2 and penalty > 0, but got {folds} and {penalty}.")
     names = recorded_sites(rollout, sites)
     positions = _shared_positions({site: Features.of(rollout, site, read) for site in names})
+    concepts = None if concepts is None else as_choice(concepts)
     usable, skipped = read_concepts(rollout, concepts, kind, positions)
     episode = rollout.episode.repeat_interleave(positions.numel())
     split = partial(Split.of, episode, folds=folds, seed=seed)

@@ -95,6 +95,8 @@ def one_concept(rollout: Rollout, concept: Any, kind: Kind | None = None) -> Con
 
 def as_choice(concept: Any) -> ConceptChoice:
     """Bare labels get a name. A list of distinct strings is names, not a label for each step."""
+    if hasattr(concept, "columns"):
+        return dict(concept.items())
     is_names = isinstance(concept, list | tuple) and len(set(map(str, concept))) == len(concept)
     is_names = is_names and all(isinstance(name, str) for name in concept)
     return concept if is_names or isinstance(concept, str | Mapping) else {"concept": concept}
@@ -132,6 +134,10 @@ def _columns(
 ) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(labels, Tensor):
         labels = (labels.double() if labels.is_floating_point() else labels).numpy(force=True)
+    elif isinstance(labels, np.ma.MaskedArray):
+        labels = np.array(labels.tolist(), dtype=object)
+    elif hasattr(labels, "notna"):  # pandas has several spellings of a missing value.
+        labels = labels.astype(object).where(labels.notna(), None)
     array = np.asarray(labels)
     if array.dtype.kind == "U" and not isinstance(labels, np.ndarray):
         array = np.array(labels, dtype=object)  # A NaN among strings must not become "nan".

@@ -71,12 +71,15 @@ class ProbeScores(Result):
 
         `gain` is the score minus the untrained copies' mean. `decodable` says that the score beats
         chance and the shuffled labels, allowing for having looked at several sites. `learned` says
-        that the gain is as sure, and more than one more untrained copy would have by luck.
+        that the gain is as sure, and more than the `luck` that one more untrained copy could have. It
+        is NA with fewer than two copies.
         """
         import pandas as pd
 
         frames = [pd.DataFrame(self._columns(concept)) for concept in self.tallies]
-        return pd.concat(frames, ignore_index=True)
+        frame = pd.concat(frames, ignore_index=True)
+        frame["learned"] = frame["learned"].astype("boolean").mask(frame["luck"].isna())
+        return frame
 
     def _columns(self, concept: str) -> dict[str, Any]:
         sums, metric = self.tallies[concept], self.metrics[concept]
@@ -102,6 +105,7 @@ class ProbeScores(Result):
             "gain": value[2],
             "gain_low": low[2],
             "gain_high": high[2],
+            "luck": _luck(by_copy),
             "decodable": over_chance & over_shuffled,
             "learned": over_chance & over_shuffled & over_untrained & (value[2] > _luck(by_copy)),
             "metric": metric,
@@ -121,5 +125,5 @@ def _luck(scores: Float[Tensor, "site copy"]) -> Any:
 
     copies = scores.shape[1]
     if copies < 2:
-        return math.inf
+        return math.nan
     return stdtrit(copies - 1, 0.95) * (1 + 1 / copies) ** 0.5 * scores.std(1).numpy()

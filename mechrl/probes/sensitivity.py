@@ -33,7 +33,7 @@ class Sensitivity(Result):
     """For each group of episodes, with the concept's vector (arm 0) and a shuffled one (arm 1).
 
     `values` is the mean change in the target per standard deviation of the concept. `shares` is the
-    share of steps at which that change is positive, whose mean is the TCAV score.
+    share of steps at which that change is positive, a tie counting half; its mean is the TCAV score.
     """
 
     values: Float[Tensor, "arm group"]
@@ -90,6 +90,7 @@ def tcav(
     paper, share their errors, which then pass the test for a concept that the agent ignores. A concept
     that is correlated with one that the agent uses still looks used.
     """
+    agent.require_own(rollout)
     features, label = Features.of(rollout, site), as_one_column(one_concept(rollout, concept))
     if features.shape != agent.sites[site]:
         raise ValueError(f"The rollout holds {site!r} pooled, and TCAV needs all of it.")
@@ -105,7 +106,6 @@ def tcav(
         for group in split.folds
     ]
     values = torch.stack([each.mean(0) for each in slopes], dim=1)
-    # A slope of exactly zero is no evidence either way.
     shares = torch.stack([(each.sign().mean(0) + 1) / 2 for each in slopes], dim=1)
     return Sensitivity(values, shares, settings={"agent": agent.name, "site": site, "seed": seed})
 

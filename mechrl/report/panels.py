@@ -55,7 +55,8 @@ def probes(scores: ProbeScores, max_features: int) -> Panel:
         )
     if len(others):
         named = [
-            f"{x.concept} ({x.score:.2f} against {x.untrained:.2f})" for x in others.itertuples()
+            f"{x.concept} ({x.score:.2f} against {x.untrained:.2f} ± {x.luck:.2f})"
+            for x in others.itertuples()
         ]
         findings.append(
             f"Readable, but not surely more so than in untrained copies: {_listed(named)}."

@@ -74,7 +74,8 @@ class AtariFrames(gym.Wrapper[Any, Any, Any, Any]):
 
     def _shrink(self) -> np.ndarray:
         """The brighter of the last two screens at 84x84. Only the bands that changed are redone."""
-        screen = np.maximum(*self._screens, out=self._screens[0]).reshape(BANDS, -1)
+        last, before = self._screens
+        screen = np.maximum(last, before, out=last).reshape(BANDS, -1)
         changed = np.flatnonzero((screen != self._shown).any(1))
         if len(changed):
             self._shown[changed] = bands = screen[changed]

@@ -53,6 +53,7 @@ class Keep:
         return {
             "sites": [str(site) for site in self.sites],
             "channel_axes": {name: self.agent.sites.info(name).channel_axis for name in whole},
+            "weights": self.agent.network.step.fingerprint(),
             "pooled": sorted(self.pooled),
             "dtype": self.dtype and str(self.dtype),
         }

@@ -14,7 +14,7 @@ from mechrl.core import tree
 from mechrl.core.errors import UnknownNameError
 from mechrl.core.inputs import wants_second_argument
 from mechrl.core.tree import Tree
-from mechrl.rollouts.environments import Env, env_name
+from mechrl.rollouts.environments import Env, plain_name
 from mechrl.rollouts.games import OBSERVATION_NAMES, ready_made_labels
 
 # Given the environment, its latest info and its latest observation.
@@ -56,7 +56,7 @@ def measurer(env: Env, measure: str | Callable[..., Any]) -> Labeller:
     @cache
     def entries() -> dict[str, tuple[str, int]]:
         samples = tree.map_leaves(np.asarray, create_empty_array(env.observation_space))
-        return entry_names(samples, env_name(env))
+        return entry_names(samples, plain_name(env))
 
     def label(env: Env, _: Any, obs: Any) -> Mapping[str, Any]:
         labels = ready_made(env)

@@ -19,6 +19,9 @@ EnvSource: TypeAlias = str | Callable[[], Env] | Env | gym.vector.VectorEnv[Any,
 
 # Loading a ROM takes as long as hundreds of steps, so fewer Atari games run at once.
 ENVS_AT_ONCE, ATARI_ENVS_AT_ONCE = 32, 16
+KEEP_OBSERVATIONS = frozenset(
+    {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "Monitor"}
+)
 
 
 def make_env(env_id: str, **options: Any) -> Env:
@@ -41,6 +44,12 @@ def is_atari(env: Env) -> bool:
 def env_name(env: Env) -> str:
     spec = env.unwrapped.spec
     return type(env.unwrapped).__name__ if spec is None else spec.id
+
+
+def plain_name(env: Env) -> str:
+    """The environment's name if it shows its own observations, and "" if a wrapper may alter them."""
+    is_plain = all(type(wrapper).__name__ in KEEP_OBSERVATIONS for wrapper in _wrappers(env))
+    return env_name(env) if is_plain else ""
 
 
 class EnvPool:

@@ -17,7 +17,7 @@ from mechrl.rollouts import storage
 from mechrl.rollouts.buffer import RowBuffer
 from mechrl.rollouts.columns import Keep, tick_columns
 from mechrl.rollouts.concepts import ConceptSource, make_labeller, time_order
-from mechrl.rollouts.environments import EnvPool, EnvSource
+from mechrl.rollouts.environments import EnvPool, EnvSource, plain_name
 from mechrl.rollouts.evaluation import play_settings
 from mechrl.rollouts.play import Episode, Player, Tick, progress_bar
 from mechrl.rollouts.resume import Earlier
@@ -64,6 +64,7 @@ def record(
     with EnvPool(agent, env, envs) as envs_:
         player = Player(agent, envs_, seed, act, keep.names, make_labeller(envs_.first, concepts))
         settings = play_settings(agent, envs_, seed, act, max_steps) | keep.settings()
+        settings["obs_of"] = plain_name(envs_.first)
         recorder = Recorder(player, keep, steps, max_steps, progress)
         if path is None:
             return replace(_in_memory(recorder, settings), agent=agent)

@@ -100,6 +100,8 @@ class Rollout:
         key = key if isinstance(key, slice) else as_tensor(key).cpu()
         if isinstance(key, Tensor) and key.dtype == torch.bool and key.shape != rows.shape:
             raise ValueError(f"The mask has shape {tuple(key.shape)}, for {len(self)} steps.")
+        if isinstance(key, Tensor) and key.shape == rows.shape and len(key) > 2 and _is_0_or_1(key):
+            raise ValueError("These indices are all 0 or 1. If they are a mask, make it boolean.")
         return replace(self, rows=rows[key].reshape(-1))
 
     def site_column(self, name: str) -> str:
@@ -225,7 +227,7 @@ class Rollout:
         """Recorded labels, a vector observation's entries, the return-to-go and the time to the end."""
         found = {name: self.read(f"concepts/{name}") for name in self._group("concepts")}
         obs = tree.map_leaves(self.columns.__getitem__, self.trees.get("obs"))
-        entries = labels.entry_names(obs, self.settings.get("env", ""))
+        entries = labels.entry_names(obs, self.settings.get("obs_of", ""))
         leaves = {leaf: self.read(leaf).float() for leaf in {leaf for leaf, _ in entries.values()}}
         derived = {name: leaves[leaf][:, entry] for name, (leaf, entry) in entries.items()}
         derived |= self._to_the_end()
@@ -290,6 +292,10 @@ def skeleton(name: str, values: Tree) -> Tree:
 
 def row_bytes(column: Column) -> int:
     return column.shape[1:].numel() * column.dtype.itemsize
+
+
+def _is_0_or_1(indices: Tensor) -> bool:
+    return indices.dtype != torch.bool and bool(((indices == 0) | (indices == 1)).all())
 
 
 def _episode_ids(episode: Any) -> Int[Tensor, " step"]:

@@ -22,7 +22,7 @@ def test_policy_targets_equal_torchs_distributions(run):
     assert_close(targets.kl(edited, context), kl_divergence(before, after))
     assert_close(targets.entropy(edited), after.entropy())
     assert_close(targets.chosen_action(edited, context), after.log_prob(plain.action))
-    other = mechrl.Output(action=(plain.action + 1) % 3)
+    other = mechrl.Output(logits=plain.logits.roll(1, 1), action=(plain.action + 1) % 3)
     gap = after.log_prob(other.action) - after.log_prob(plain.action)
     assert_close(targets.toward(other)(edited, context), gap)
 

@@ -27,6 +27,7 @@ def test_sites_are_in_forward_order_with_row_shapes():
     [
         (lambda logits, value: (value, "note", logits), ("value", None, "logits")),
         (lambda logits, value: {"value": value, "logits": logits, "extra": 1}, None),
+        (lambda logits, value: {"value": value, "logits": logits}, ("logits", "value")),
         (namedtuple("Heads", ["logits", "value"]), None),
         (lambda logits, value: (Categorical(logits=logits), value.squeeze()), ("logits", "value")),
         (lambda logits, value: (logits.softmax(-1), value), ("probs", "value")),
@@ -140,6 +141,7 @@ def test_an_untrained_copy_is_a_fresh_initialisation():
         (lambda net: {"outputs": ("logit", "value")}, "Did you mean 'logits'"),
         (lambda net: {"step": lambda x: net(x)[0].softmax(-1)}, "Name that output 'probs'"),
         (lambda net: {"step": lambda x: net(x)[0] + torch.rand(2)}, "different outputs"),
+        (lambda net: {"outputs": ("value", "logits")}, "in the order"),
         (lambda net: {"outputs": ("logits", "state")}, "needs both state="),
         (lambda net: {"example": torch.zeros(1, 3), "outputs": "q"}, r"obs of shape \(1, 3\)"),
     ],

@@ -24,3 +24,22 @@ def test_gradients_equal_finite_differences_at_every_site(kind, monkeypatch):
         if not site.startswith(("relu", "max_pool", "block")):  # Their zeros sit on a kink.
             assert_close(along, (up.value - down.value) / 2e-7, atol=1e-5, rtol=1e-4, msg=site)
     assert all(parameter.grad is None for parameter in agent.module.parameters())
+
+
+def test_a_detach_is_seen_through_and_a_lost_gradient_is_an_error():
+    net, obs = NETWORKS["mlp"](), torch.randn(5, 4)
+
+    def gradient(step, site="fc1"):
+        agent = mechrl.wrap(net, obs, outputs=("logits", "value"), step=step)
+        ((_, found),) = gradients(agent, agent.inputs(obs), [site], mechrl.targets.value)
+        return found[site]
+
+    def through(cut):
+        return lambda x: (net.actor(hidden := net.fc1(x).tanh()), cut(net.critic, hidden))
+
+    expected = gradient(through(lambda head, x: head(x)))
+    with torch.inference_mode():
+        assert_close(gradient(through(lambda head, x: head(x.detach()))), expected)
+    assert not gradient(net, "actor").any()
+    with pytest.raises(ValueError, match="depends on 'fc1', but no gradient gets there"):
+        gradient(through(torch.no_grad()(lambda head, x: head(x))))

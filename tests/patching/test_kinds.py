@@ -135,3 +135,26 @@ def test_pairs_by_edit_keep_the_state_and_leave_the_rollout_alone():
     assert torch.equal(rollout.obs, before)
     assert result.values["obs"].any(0).tolist() == [False, False, True, False]
     assert not result.values["state"].any()
+
+
+def test_pairs_that_share_an_action_still_show_their_effects():
+    agent, clean, corrupt = case("mlp")
+    agent.module.actor.bias.data[0] += 100
+    result = sweep(agent, clean, corrupt, ["act2", "critic"])
+    difference = agent(clean).logits - agent(corrupt).logits
+    assert_close(result.gap, (difference[:, 0] - difference[:, 1]).abs(), atol=1e-4, rtol=0)
+    assert_close(result.values["act2"].sum(1), result.gap, atol=1e-4, rtol=0)
+    assert result.top("critic") == []
+
+
+def test_another_recurrent_agents_memory_is_refused():
+    agent, other = (agent_of(NETWORKS["gru"]()) for _ in range(2))
+    rollout = mechrl.record(other, Countdown, steps=20)
+    with pytest.raises(ValueError, match="other weights"):
+        ablate(agent, rollout)
+    assert ablate(agent, mechrl.replay(agent, rollout)).values["memory"].any()
+
+
+def test_a_bfloat16_network_gives_a_table():
+    agent = agent_of(NETWORKS["mlp"]().bfloat16())
+    assert ablate(agent, noise(8, 4)).to_frame()["size"].max() > 0

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -83,7 +84,7 @@ def test_a_planted_concept_scores_its_share_of_variance_and_gives_its_direction(
     assert abs(row.shuffled) < 0.01
     assert row.decodable
     assert np.isnan(row.untrained)
-    assert not row.learned
+    assert row.learned is pd.NA
     direction = scores.direction("site", "y")
     assert direction.vector[3] > 0.99
     assert direction.spread == pytest.approx(20**0.5, rel=0.02)
@@ -126,6 +127,17 @@ def test_missing_labels_are_the_same_as_leaving_those_steps_out():
     without = fit(rollout[~gone], {"y": y[~gone], "words": words[~gone].tolist()})
     assert_close(with_gaps.values[:, 1:], without.values, atol=2e-3, rtol=0)
     assert with_gaps.probe("site", "words").classes == ["down", "up"]
+
+
+def test_every_spelling_of_a_missing_label_gives_the_same_probe():
+    x, gone = noise(300, 3), (noise(300, seed=1) > 1).numpy()
+    rollout, labels = rollout_of(x), (x[:, 0] > 0).long().numpy() + (x[:, 0] > 1).numpy()
+    listed = [None if missing else int(label) for label, missing in zip(labels, gone, strict=True)]
+    expected = fit(rollout, listed).values
+    masked = np.ma.masked_array(np.where(gone, -999, labels), gone)
+    nullable = pd.Series(listed, dtype="Int64")
+    for spelling in (masked, nullable, nullable.astype("string"), nullable.to_frame("y")):
+        assert_close(fit(rollout, spelling).values, expected)
 
 
 def test_kinds_are_inferred_and_can_be_declared():
@@ -197,7 +209,7 @@ def test_a_recurrent_agents_untrained_copy_builds_its_own_memory():
         mechrl.replay(agent.untrained(0), rollout, sites="memory")[rollout.step > 1], "obs[0]"
     )
     assert row.untrained == pytest.approx(only_row(own).score, abs=1e-4)
-    assert not row.learned
+    assert row.learned is pd.NA
 
 
 @given(lengths=st.lists(st.integers(1, 9), min_size=2, max_size=12), folds=st.integers(2, 6))

@@ -113,3 +113,15 @@ def test_concepts_without_a_direction_or_enough_episodes_say_so():
         probes.cav(rollout, "0", torch.arange(20) % 3)
     with pytest.raises(ValueError, match="needs 3 groups of episodes, but has 2"):
         probes.tcav(agent, rollout, "0", "obs[0]", targets.action(0))
+
+
+def test_another_agents_rollout_is_refused_until_it_is_replayed():
+    agent, other = pointer_agent(noise(8, 8)), pointer_agent(noise(8, 8, seed=1))
+    rollout = mechrl.record(other, steps=100, sites="0")
+    for method in (
+        lambda r: probes.tcav(agent, r, "0", "obs[0]", targets.action(0)),
+        lambda r: probes.amnesic(agent, r, "0", "obs[0]"),
+    ):
+        with pytest.raises(ValueError, match="other weights"):
+            method(rollout)
+        method(mechrl.replay(agent, rollout, sites="0"))

@@ -103,6 +103,17 @@ def test_a_part_of_a_rollout_keeps_its_return_to_go_when_it_leaves_the_whole(tmp
     assert torch.equal(gapped.isnan(), ~part.terminated)
 
 
+def test_entries_have_their_physical_names_only_where_no_wrapper_can_have_changed_them():
+    def reordered():
+        return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[::-1], None)
+
+    plain, wrapped = (mechrl.record(agent_of(Mlp()), env, 9) for env in ("CartPole-v1", reordered))
+    assert "pole_angle" in plain.concepts
+    assert list(wrapped.concepts)[:2] == ["obs[0]", "obs[1]"]
+    with pytest.raises(ValueError, match="make it boolean"):
+        plain[(plain.step > 3).int()]
+
+
 def test_labels_describe_the_moment_of_the_observation_and_keep_fractions():
     concepts = {
         "half": lambda env, info: info["half"],

@@ -95,12 +95,13 @@ def test_a_finished_recording_is_extended_and_never_shortened(tmp_path):
     ("change", "message"),
     [
         ({"seed": 1}, "seed was 0, and is now 1"),
+        ({"agent": lambda: lstm_agent().edited(mechrl.Ablate("fc"))}, "edits was"),
         ({"sites": "fc"}, "sites was"),
         ({"env": lambda: Countdown((20, 30))}, "differs at step"),
         ({"concepts": {"x": lambda env: 1}}, "only one of them has concepts/x"),
         (
             {"agent": lambda: agent_of(NETWORKS["lstm"](), act="sample", env=Countdown)},
-            "differs at step",
+            "weights was",
         ),
     ],
 )
