@@ -1,7 +1,7 @@
 """Changing the action in chosen states by a rank-one update of one layer (Meng et al., 2022)."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -46,10 +46,10 @@ def rank_one(
 ) -> Agent:
     """A new agent that takes `action` in the `chosen` states, and acts as before in most others.
 
-    The weight gains `shift * (C^-1 k)^T / (k^T C^-1 k)`, where `k` is the layer's mean input in the
-    chosen states and `C` its inputs' second moment in the `reference` ones. The shift grows until
-    every chosen state takes the action. States that look alike to this layer change too, so count
-    them with `changes` on episodes that were not used here.
+    The weight gains `shift * (C^-1 k)^T / (k^T C^-1 k)`. `C` is the second moment of the layer's
+    input in the `reference` states, and `k` its input in the chosen state, or a blend of several.
+    The shift grows until every chosen state takes the action. States that look alike to this layer
+    change too, so count them with `changes` on episodes that were not used here.
 
     Args:
         layer: The site that is a linear layer's output.
@@ -63,13 +63,17 @@ def rank_one(
     targets, others = States(agent, "chosen", chosen, state), States(agent, "reference", reference)
     weights, generator = weights_of(agent), torch.Generator().manual_seed(seed)
     call = _linear_layer(agent, weights, layer)
-    key = torch.stack([_keys(agent, weights, call, x).sum(0) for x in targets]).sum(0) / len(
-        targets
+    width = call.x.shape[-1]
+    require_memory(
+        24 * width * (width + len(targets)), f"Editing {layer}", "Edit a narrower layer."
     )
-    reader = _reader(agent, weights, call, key, others, ridge).to(call.x)
+    keys = torch.cat([_keys(agent, weights, call, batch) for batch in targets])
+    reader = _reader(keys, (_keys(agent, weights, call, batch) for batch in others), ridge).to(
+        call.x
+    )
     lead = _lead(agent.run(others[others.draw(generator)]), as_tensor(action))
     with torch.no_grad():
-        size = float(call.run(key.to(call.x), weights).square().mean().sqrt())
+        size = float(call.run(keys.to(call.x), weights).square().mean().sqrt())
     shift = call.x.new_zeros(len(weights[call.weight])).requires_grad_()
     optimiser = torch.optim.Adam([shift], STEP_SIZE * (size or 1.0))
 
@@ -135,23 +139,32 @@ def _keys(
 
 
 def _reader(
-    agent: Agent, weights: Weights, layer: LayerCall, key: Tensor, reference: States, ridge: float
+    keys: Float[Tensor, "chosen feature"],
+    reference: Iterable[Float[Tensor, "batch feature"]],
+    ridge: float,
 ) -> Float[Tensor, " feature"]:
-    """Of all vectors whose product with `key` is 1, the one that reference states excite least."""
-    require_memory(
-        24 * len(key) ** 2, f"The second moment at {layer.name}", "Edit a narrower layer."
-    )
-    moment = key.new_zeros(len(key), len(key))
-    for batch in reference:
-        keys = _keys(agent, weights, layer, batch)
-        moment.addmm_(keys.T, keys)
-    if not (moment.isfinite().all() and key.isfinite().all()):
-        raise DivergedError(f"The input of {layer.name} holds a NaN or an infinity.")
-    if not (key.any() and moment.any()):
-        raise NotApplicableError(f"The input of {layer.name} is zero, so no weight can act on it.")
+    """Of the vectors that every key excites by 1 or more, the one that others excite least."""
+    from scipy.optimize import nnls
+
+    moment = keys.new_zeros(keys.shape[1], keys.shape[1])
+    for others in reference:
+        moment.addmm_(others.T, others)
+    if not (moment.isfinite().all() and keys.isfinite().all()):
+        raise DivergedError("The layer's input holds a NaN or an infinity in these states.")
+    if not (keys.sum(0).any() and moment.any()):
+        raise NotApplicableError(
+            "The layer's input is zero on average, so no weight can act on it."
+        )
     moment.diagonal().add_(ridge * moment.diagonal().mean())
-    whitened = torch.linalg.solve(moment, key)
-    return whitened / (key @ whitened)
+    root = torch.linalg.cholesky(moment)
+    whitened = torch.linalg.solve_triangular(root, keys.T, upper=False).cpu()
+    # The blend of the keys that is shortest once whitened (least-distance programming).
+    system = torch.cat([whitened / whitened.norm(dim=0).max(), whitened.new_ones(1, len(keys))])
+    shares, distance = nnls(system.numpy(), [0] * len(whitened) + [1])
+    # Keys that surround the origin cannot all be excited.
+    key = keys.new_tensor(shares / shares.sum()) @ keys if distance > 1e-6 else keys.mean(0)
+    reader = torch.cholesky_solve(key[:, None], root)[:, 0]
+    return reader / (key @ reader)
 
 
 def _lead(usual: Output, action: Tensor) -> Callable[[Output], Float[Tensor, " batch"]]:

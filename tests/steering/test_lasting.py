@@ -110,6 +110,15 @@ def test_the_rank_one_update_reads_along_the_whitened_key():
     assert all(torch.equal(net.get_parameter(name), x) for name, x in weights.items())
 
 
+def test_several_chosen_states_are_all_reached_where_their_mean_would_miss_one():
+    net = nn.Sequential(nn.Linear(2, 2))
+    net.load_state_dict({"0.weight": torch.zeros(2, 2), "0.bias": torch.tensor([1.0, 0])})
+    chosen = torch.tensor([[9.0, 1], [9, 1], [-1, 1]])
+    assert chosen[2] @ chosen.mean(0) < 0
+    edited = steering.rank_one(mechrl.wrap(net, chosen), "0", chosen, 1, noise(500, 2))
+    assert edited(chosen).action.tolist() == [1, 1, 1]
+
+
 def test_a_rank_one_edit_of_the_maze_agent_is_local(tmp_path):
     agent = mechrl.load("maze")
     reference = mechrl.record(agent, maze.env(unseen=False), steps=2000)
