@@ -187,6 +187,6 @@ def _compose(pair: Sequence[Shot], names: Sequence[str]) -> Image.Image:
     for place, (shot, name) in enumerate(zip(pair, names, strict=True)):
         frame.paste(shot.picture, (place * width, CAPTION_HEIGHT))
         title = f"{name} ({shot.ending})" if shot.ending else name
-        caption = f"{title}\nstep {shot.step}, return {shot.earned:.4g}"
+        caption = f"{title}\nstep {shot.step}   return {shot.earned:.4g}"
         pen.text((place * width + 2, 0), caption, fill="black", spacing=2)
     return frame.quantize(method=Image.Quantize.FASTOCTREE)
