@@ -1,0 +1,194 @@
+"""Clean states beside what ablation puts in their place, run with any nodes or edges removed."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechrl.core import targets
+from mechrl.core.actions import ILLEGAL
+from mechrl.core.agent import Agent, SiteNames
+from mechrl.core.errors import DivergedError, UnknownNameError
+from mechrl.core.inputs import Context, Inputs
+from mechrl.core.output import Output
+from mechrl.core.targets import PerRow, Target
+from mechrl.core.tree import Tree
+from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.patching.circuits.nodes import OUTPUT, Edges, Nodes, along, hidden_sites, input_sites
+from mechrl.patching.circuits.stages import Stage, Values
+from mechrl.patching.circuits.wiring import wire
+
+ROWS_WIRED = 32
+
+
+def divergence(output: Output, context: Context) -> PerRow:
+    """KL from the unedited policy; without one, the squared change in advantages or in the action."""
+    before = context.baseline
+    if output.logits is not None or output.std is not None:
+        return targets.kl(output, context)
+    if output.q is None or before.q is None:
+        change = torch.as_tensor(output.action).float() - torch.as_tensor(before.action)
+    else:
+        change = centred(output.q - before.q, before.q)
+    return change.square().reshape(len(change), -1).sum(1)
+
+
+def centred(change: Tensor, q: Tensor) -> Tensor:
+    """A change in the Q-values `q`, less its mean over the legal actions, which moves no action."""
+    legal = q > ILLEGAL
+    return (change - (change * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)) * legal
+
+
+def site_means(agent: Agent, inputs: Any, sites: Sequence[str]) -> dict[str, Tensor]:
+    """The mean row of each site, over `Inputs` or a rollout, read a block at a time."""
+    sums = dict.fromkeys(sites, torch.zeros(()))
+    for rows in row_blocks(agent, len(inputs)):
+        cached = agent.run(agent.inputs(inputs[rows]), sites).cache or {}
+        sums = {site: x + cached[site].sum(0, dtype=torch.float64) for site, x in sums.items()}
+    return {site: (total / len(inputs)).float() for site, total in sums.items()}
+
+
+class Pairs:
+    """Clean states, each with a corrupt one or else with the "mean" or "zero" of every site.
+
+    `links` is the graph: for each two sites, which part of the one feeds which of the other.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        clean: Any,
+        corrupt: Any,
+        sites: SiteNames | None,
+        target: Target | None,
+        state: Tree,
+    ) -> None:
+        self.agent, self.hidden = agent, hidden_sites(agent, sites)
+        self.sites, self.read = [*input_sites(agent), *self.hidden], targets.sites_read_by(target)
+        self.clean, self.episode = agent.inputs(clean, state), getattr(clean, "episode", None)
+        self.value = corrupt if isinstance(corrupt, str) else "corrupt"
+        if isinstance(corrupt, str) and corrupt not in ("mean", "zero"):
+            raise UnknownNameError("ablation", corrupt, ("mean", "zero"), "Or pass corrupt states.")
+        self.corrupt = None if isinstance(corrupt, str) else agent.inputs(corrupt, state)
+        if self.corrupt is not None and len(self.corrupt) != len(self.clean):
+            raise ValueError(
+                f"Circuits pair states one to one, but got {len(self.clean)} clean and "
+                f"{len(self.corrupt)} corrupt observations. pairs_by_action(rollout) builds both."
+            )
+        self.held = self.constants() if self.corrupt is None else {}
+        spread_out = torch.linspace(0, len(self) - 1, min(len(self), ROWS_WIRED)).long()
+        sample = Run(self, spread_out)
+        self.stages = wire(
+            agent, self.hidden, self.read, sample.inputs, sample.live, sample.ablated
+        )
+        self.links = {
+            (sender, stage.receiver): links
+            for stage in self.stages
+            for sender, links in stage.links.items()
+        }
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def constants(self) -> dict[str, Tensor]:
+        """What an ablated node holds where there is no corrupt state, as in play."""
+        means = site_means(self.agent, self.clean, self.sites)
+        return {site: x * 0 for site, x in means.items()} if self.value == "zero" else means
+
+    def part(self, rows: Int[Tensor, " pair"], held: Values | None = None) -> "Pairs":
+        """Some of the pairs, with their own means unless they are to be `held` at others."""
+        part = copy.copy(self)
+        part.clean = self.clean[rows]
+        part.corrupt = None if self.corrupt is None else self.corrupt[rows]
+        part.episode = None if self.episode is None else self.episode[rows]
+        part.held = dict(held or part.constants()) if self.held else {}
+        return part
+
+    def runs(self) -> Iterator["Run"]:
+        return (Run(self, rows) for rows in row_blocks(self.agent, len(self)))
+
+    def usual_target(self) -> Target:
+        """As in a sweep: the preference for the corrupt action, or else for the agent's own."""
+        if self.corrupt is None:
+            return targets.chosen_action
+        return targets.toward(run_in_blocks(self.agent, self.corrupt))
+
+    def settings(self, target: Target) -> dict[str, Any]:
+        name = getattr(target, "__name__", "custom")
+        return {"agent": self.agent.name, "target": name, "ablation": self.value}
+
+
+class Run:
+    """A block of pairs, with each site's `live` and `ablated` values."""
+
+    @torch.no_grad()
+    def __init__(self, pairs: Pairs, rows: slice | Tensor) -> None:
+        self.pairs, self.inputs, agent = pairs, pairs.clean[rows], pairs.agent
+        context = agent.context(pairs.clean)
+        unedited = cache(torch.no_grad()(partial(self._unedited, rows)))
+        self.context = replace(context, rows=context.rows[rows], read_unedited=unedited)
+        self.live = self._activations(pairs.clean, rows)
+        if pairs.corrupt is not None:
+            self.ablated = self._activations(pairs.corrupt, rows)
+        else:  # Tokens, masks and counters have no mean, and stay as they are.
+            self.ablated = {
+                site: pairs.held[site].to(x).expand_as(x) if x.is_floating_point() else x
+                for site, x in self.live.items()
+            }
+        self.output = run_rows(agent, pairs.clean, rows, pairs.read)
+
+    def _unedited(self, rows: slice | Tensor, sites: tuple[str, ...]) -> Output:
+        """Outputs in their places in the whole batch, where only this block's will be read."""
+        place = torch.zeros(len(self.pairs), dtype=torch.long)
+        place[rows] = torch.arange(len(self.inputs))
+        return run_rows(self.pairs.agent, self.pairs.clean, rows, sites)[place]
+
+    def _activations(self, inputs: Inputs, rows: slice | Tensor) -> dict[str, Tensor]:
+        cached = run_rows(self.pairs.agent, inputs, rows, self.pairs.sites).cache or {}
+        for site, x in cached.items():
+            if not x.isfinite().all():
+                raise DivergedError(f"{site!r} is NaN or infinite in some of these states.")
+        return {site: x.float() if x.dtype == torch.uint8 else x for site, x in cached.items()}
+
+    def measure(self, target: Target, output: Output) -> Float[Tensor, " batch"]:
+        values = targets.checked(target)(output, self.context)
+        if not values.isfinite().all():
+            raise DivergedError("The target is NaN or infinite, with or without an ablation.")
+        return values
+
+    @torch.no_grad()
+    def effect(self, target: Target, output: Output) -> Float[Tensor, " batch"]:
+        return self.measure(target, output) - self.measure(target, self.output)
+
+    @torch.no_grad()
+    def gap(self, target: Target) -> Float[Tensor, " batch"]:
+        """The effect of removing every edge."""
+        return self.effect(target, self.pairs.stages[-1].compute(self.inputs, self.ablated))
+
+    @torch.no_grad()
+    def with_edges(
+        self, kept: Edges, values: Values | None = None, stages: Sequence[Stage] | None = None
+    ) -> dict[str, Any]:
+        """Every site, and the output, with only the edges `kept`. It can resume from `values`."""
+        found = dict(values or self.live)
+        for stage in self.pairs.stages if stages is None else stages:
+            incoming = {sender: kept[sender, stage.receiver] for sender in stage.links}
+            found[stage.receiver] = stage.masked(self.inputs, found, self.ablated, incoming)
+        return found
+
+    @torch.no_grad()
+    def with_nodes(self, kept: Nodes, inputs: Values | None = None) -> dict[str, Any]:
+        """The same with only the nodes `kept` at the sites that it names, from other `inputs`."""
+        found: dict[str, Any] = {**self.live, **(inputs or {})}
+        for stage in self.pairs.stages:
+            site, value = stage.receiver, stage.compute(self.inputs, found)
+            if site != OUTPUT and site in kept:
+                mask = along(kept[site], self.pairs.agent.sites.info(site))
+                value = torch.where(mask, value, self.ablated[site])
+            found[site] = value
+        return found
