@@ -147,14 +147,14 @@ def with_nnsight(job, clean, corrupt):
         args, kwargs = arguments(clean)
         with model.trace(*args, **kwargs):
             value = nnsight.save(read(site).clone())
-        return value
+        return value  # noqa: RET504  nnsight skips a return inside its block.
 
     def patched(site, part):
         args, kwargs = arguments(corrupt)
         with model.trace(*args, **kwargs):
             take(job, cache[site], part, read(site))
             output = nnsight.save(model.output)
-        return output
+        return output  # noqa: RET504
 
     cache = {site: cached(site) for site in job.sites}
     return each_part(job, cache, corrupt, patched)
@@ -190,9 +190,8 @@ def compare(name, pairs):
                 partial(run, job, clean, corrupt), repeats=1 if name == "impala" else 2
             )
             error = max((values[site] - expected[site]).abs().max() for site in job.sites)
-            print(
-                f"  {peer:16}{seconds:7.3f} s {seconds / warm:5.1f}x, cold {seconds / cold:4.1f}x; differs by {error:.0e}"
-            )
+            ratios = f"{seconds / warm:5.1f}x, cold {seconds / cold:4.1f}x"
+            print(f"  {peer:16}{seconds:7.3f} s {ratios}; differs by {error:.0e}")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ def assert_is_a_whole_offline_report(page):
     } <= {*headings}
     assert page.count("<svg") == 5
     assert page.count("data:image/png") == 6
+    assert page.count("data:image/gif") == 1
     assert not re.search(r"""(src|href)=["']?(?!data:|#)[^"']|<script|\bnan\b""", page)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
@@ -202,8 +202,15 @@ class Agent:
 
     def context(self, inputs: Inputs) -> Context:
         """What edits may ask about `inputs`. The unedited pass runs only if one does ask."""
-        unedited = cache(lambda sites: self.unedited().run(inputs, sites))
-        return Context(inputs, torch.arange(len(inputs), device=self.device), unedited)
+        passes: dict[tuple[str, ...], Output] = {}
+
+        def unedited(sites: tuple[str, ...]) -> Output:
+            if sites not in passes:
+                passes[sites] = self.unedited().run(inputs, sites)
+            return passes[sites]
+
+        first = tree.leaves(inputs.obs)[0]
+        return Context(inputs, _row_numbers(first.shape[0], first.device), unedited)
 
     def run(
         self, inputs: Inputs, sites: Sequence[str] = (), context: Context | None = None
@@ -220,8 +227,8 @@ class Agent:
             pairs = zip(rows, contexts, strict=True)
             return Output.concatenate([self.run(inputs[row], sites, each) for row, each in pairs])
         output, changed = self._forward(inputs, self.edits, sites, context)
-        lasting = [edit for edit in self.edits if self.lasts(edit)]
-        if any(edit not in lasting for edit in changed):
+        if not all(map(self.lasts, changed)):
+            lasting = list(filter(self.lasts, self.edits))
             output = replace(output, state=self._forward(inputs, lasting, (), context)[0].state)
         if self.window and context and (carried := self._reapplied):
             output = replace(output, state=self.window.note_edits(output.state, carried, context))
@@ -273,6 +280,13 @@ class Agent:
         output = self.network.run(inputs.obs, inputs.state, visitors)
         cached = {name: copies[site] for name, site in canonical.items()}
         return replace(output, cache=cached or None), changed
+
+
+@lru_cache(maxsize=64)
+def _row_numbers(count: int, device: torch.device) -> Tensor:
+    """Kept, since an edited agent needs them at every step."""
+    with torch.inference_mode(False):
+        return torch.arange(count, device=device)
 
 
 def _as_inputs(obs: Any, state: Tree, mask: Any) -> Inputs:

@@ -14,13 +14,17 @@ from mechrl.report.frames import Frame
 
 @dataclass(frozen=True)
 class Panel:
-    """A result with the finding that it supports, how to read it, and the code that makes it."""
+    """A result with the finding that it supports, how to read it, and the code that makes it.
+
+    `video` is a data URI.
+    """
 
     title: str
     findings: Sequence[str]
     result: Result
     caption: str
     code: str
+    video: str = ""
 
 
 @dataclass(frozen=True)

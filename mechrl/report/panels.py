@@ -142,12 +142,11 @@ def steering(curve: SteeringCurve, concept: str, play: Mapping[str, Any]) -> Pan
         "are intervals of the paired change from strength 0."
     )
     code = (
-        f"x = rollout.concepts[{concept!r}]\n"
-        f"high, low = x >= x.nanquantile(0.75), x <= x.nanquantile(0.25)\n"
+        f"high, low = mechrl.steering.quartiles(rollout, {concept!r})\n"
         f"direction = mechrl.steering.contrast(rollout, {site!r}, high, low)\n"
         f"mechrl.steering.sweep(agent, direction, env, measure={measure!r}, {_named(play)})"
     )
-    return Panel("What steering does", [finding], curve, caption, code)
+    return Panel("What steering does", curve.notes or [finding], curve, caption, code)
 
 
 def erasure(trial: Trial, play: Mapping[str, Any]) -> Panel:

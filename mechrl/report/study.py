@@ -1,13 +1,14 @@
 """The analyses in a report, and the choices that each makes from what the others found."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from mechrl import patching, probes, steering
 from mechrl.core.agent import Agent
+from mechrl.core.edits import Steer
 from mechrl.core.errors import NotApplicableError
 from mechrl.probes import ProbeScores
 from mechrl.report import panels
@@ -93,16 +94,16 @@ class Study:
 
     def steer(self) -> Iterator[Panel]:
         concept = self.concept or min(self._best_read(), key=lambda name: name not in OWN_POSITION)
-        values = self.rollout.concepts[concept]
-        high, low = values >= values.nanquantile(0.75), values <= values.nanquantile(0.25)
-        if (high & low).any() or not high.any():
-            raise NotApplicableError(
-                f"{concept} has one value in most steps, so it has no contrast."
-            )
+        high, low = steering.quartiles(self.rollout, concept)
         direction = steering.contrast(self.rollout, self._last_site, high, low)
         measure = None if concept in KNOWN_ONLY_AFTERWARDS else concept
         curve = steering.sweep(self.agent, direction, self.env, measure=measure, **self.play)
-        yield panels.steering(curve, concept, self.play)
+        panel = panels.steering(curve, concept, self.play)
+        if self.frames and not curve.diverged[0, -1]:
+            steered = self.agent.edited(Steer(direction, strength=float(curve.strengths[-1])))
+            video = steering.preview(self.agent, steered, self.env, seed=self.play["seed"])
+            panel = replace(panel, video=video.data_uri)
+        yield panel
 
     def erase(self) -> Iterator[Panel]:
         for concept in [self.concept] if self.concept else self._best_read()[:MOST_ERASED]:
