@@ -39,6 +39,7 @@ def make_results():
         "effects": patching.sweep(agent, rollout[:4], rollout[50:54], target=mechrl.targets.value),
         "sensitivity": probes.tcav(agent, rollout, site, "obs[2]", mechrl.targets.action(1)),
         "sparse": probes.sparse(rollout, {HOSTILE: rollout.obs[:, 2]}, site),
+        "changes": steering.changes(agent, agent.untrained(), rollout),
         "trial": patching.knockout(agent, rollout, site, [0], episodes=3),
         "curve": steering.sweep(agent, direction, episodes=3, measure="obs[3]"),
     }

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from mechrl.adapters import inert_pickle, sb3_zoo
 from mechrl.adapters.sb3_observations import Preprocessing, parts_of, read_statistics
-from mechrl.adapters.sb3_rebuild import _space
-from mechrl.adapters.sb3_zip import MAX_BYTES, _member, _read
+from mechrl.adapters.sb3_rebuild import rebuild_space
+from mechrl.adapters.sb3_zip import MAX_BYTES, read_checkpoint, read_member
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 
@@ -95,7 +95,7 @@ def _members_of_model(agent: Agent, model: BaseAlgorithm) -> dict[str, bytes]:
 
 
 def _members_of_zip(agent: Agent, source: Path) -> dict[str, bytes]:
-    data, saved = _read(source, MAX_BYTES)
+    data, saved = read_checkpoint(source, MAX_BYTES)
     if any(name.startswith("mlp_extractor.shared_net.") for name in saved):
         raise ValueError(
             f"{source} has shared layers in its net_arch, which Stable-Baselines3 dropped in 1.8 "
@@ -149,7 +149,7 @@ def _frozen(vecnormalize: VecNormalize | str | Path) -> bytes:
     )
     saved = inert_pickle.loads(pickled).state
     blank: Any = gym.Env()
-    blank.observation_space, blank.action_space = (_space(saved[name]) for name in SPACES)
+    blank.observation_space, blank.action_space = (rebuild_space(saved[name]) for name in SPACES)
     settings = {name: saved[name] for name in NORMALISER_SETTINGS if name in saved}
     fresh = VecNormalize(DummyVecEnv([lambda: blank]), training=False, **settings)
     for name in ("obs_rms", "ret_rms") if saved["norm_obs"] else ("ret_rms",):
@@ -160,7 +160,7 @@ def _frozen(vecnormalize: VecNormalize | str | Path) -> bytes:
 
 def _unzipped(source: Path | io.BytesIO) -> dict[str, bytes]:
     with zipfile.ZipFile(source) as archive:
-        return {name: _member(archive, name) for name in archive.namelist()}
+        return {name: read_member(archive, name) for name in archive.namelist()}
 
 
 def _zipped(members: Mapping[str, bytes]) -> bytes:

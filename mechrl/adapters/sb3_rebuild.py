@@ -56,7 +56,9 @@ def rebuild(
         options |= {"use_sde": bool(data.get("use_sde")), "ortho_init": False}
     weights, shared_layers = dict(weights), _shared_widths(weights)
     _migrate(options, weights, shared_layers)
-    observed, acted = (_space(_field(data, f"{name}_space")) for name in ("observation", "action"))
+    observed, acted = (
+        rebuild_space(_field(data, f"{name}_space")) for name in ("observation", "action")
+    )
     with forked_random_state(torch.device("cpu")), _NoLargerThan(weights):
         policy = policy_class(observed, acted, _no_learning_rate, **options)
     if shared_layers:
@@ -99,7 +101,7 @@ def _option(name: str, value: Any) -> Any:
     return value
 
 
-def _space(saved: Any) -> spaces.Space[Any]:
+def rebuild_space(saved: Any) -> spaces.Space[Any]:
     """Gym's spaces and Gymnasium's keep the same fields."""
     package, _, kind = name_of(saved).rpartition(".")
     if isinstance(saved, Inert) and package.startswith(("gym.spaces", "gymnasium.spaces")):
@@ -115,7 +117,9 @@ def _space(saved: Any) -> spaces.Space[Any]:
             case "MultiBinary":
                 return spaces.MultiBinary(fields["n"])
             case "Dict":  # Given as pairs, the keys keep the order in which features are joined.
-                return spaces.Dict([(key, _space(part)) for key, part in fields["spaces"].items()])
+                return spaces.Dict(
+                    [(key, rebuild_space(part)) for key, part in fields["spaces"].items()]
+                )
     raise ValueError(f"it has {name_of(saved)} where a Gymnasium space should be. {_OTHERWISE}")
 
 

@@ -46,7 +46,7 @@ def load(
         max_bytes: The most that the zip may unpack to.
     """
     try:
-        data, weights = _read(path, max_bytes)
+        data, weights = read_checkpoint(path, max_bytes)
         policy = rebuild(data, weights, policy_class, policy_kwargs or {})
     except zipfile.BadZipFile as error:
         raise ValueError(
@@ -80,7 +80,7 @@ def load(
     return sb3.wrap_policy(policy.to(device), recipe, **options)
 
 
-def _read(path: Path, max_bytes: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_checkpoint(path: Path, max_bytes: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     with zipfile.ZipFile(path) as archive:
         _require_small(archive, max_bytes)
         if not {"data", "policy.pth"} <= set(archive.namelist()):
@@ -89,7 +89,7 @@ def _read(path: Path, max_bytes: int) -> tuple[dict[str, Any], dict[str, Tensor]
                 f"{archive.namelist()[:3]}. For a state dict, pass your network too: "
                 "mechrl.load(path, module)"
             )
-        described, saved = (_member(archive, name) for name in ("data", "policy.pth"))
+        described, saved = (read_member(archive, name) for name in ("data", "policy.pth"))
     try:
         data = dict(json.loads(described))
     except (ValueError, TypeError) as error:
@@ -106,7 +106,7 @@ def _require_small(archive: zipfile.ZipFile, max_bytes: int) -> None:
         )
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     """A sized read inflates no more than the header admitted, and a plain read would."""
     member = archive.getinfo(name)
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

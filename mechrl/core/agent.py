@@ -136,6 +136,10 @@ class Agent:
         network = self.network.untrained(seed)
         return replace(self, network=network, name=f"untrained {self.name}", edits=())
 
+    def with_weights(self, weights: Mapping[str, Tensor]) -> "Agent":
+        """The agent on stand-in parameters and buffers, by name. Its module keeps its own."""
+        return replace(self, network=self.network.with_weights(weights))
+
     def resolve(self, sites: SiteNames | None) -> list[Site]:
         """`sites` as a checked list. None means the hidden layers."""
         names = self.sites.layers if sites is None else sites

@@ -116,9 +116,7 @@ class Network:
 
     def untrained(self, seed: int) -> "Network":
         """The same network with fresh weights. The user's module keeps its own."""
-        module = self.step.module
-        trained = dict(module.named_parameters()) | dict(module.named_buffers())
-        weights = {name: tensor.detach().clone() for name, tensor in trained.items()}
+        module, weights = self.step.module, self.step.copy_of_weights()
         with forked_random_state(self.step.device), torch.no_grad():
             torch.manual_seed(seed)
             # A bare parameter has no initialiser to call; shuffling keeps only its scale.
@@ -136,9 +134,12 @@ class Network:
                         and layer.bias is not None
                     ):
                         layer.bias.zero_()
-        fresh = copy.copy(self)
-        fresh.step = replace(self.step, weights=weights)
-        return fresh
+        return self.with_weights(weights)
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> "Network":
+        other = copy.copy(self)
+        other.step = replace(self.step, weights=weights)
+        return other
 
 
 def _is_operation(info: SiteInfo) -> bool:

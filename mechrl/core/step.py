@@ -71,6 +71,11 @@ class Step:
         tensors = chain(self.module.parameters(), self.module.buffers())
         return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
+    def copy_of_weights(self) -> dict[str, Tensor]:
+        """The parameters and buffers that the step runs on."""
+        own = dict(chain(self.module.named_parameters(), self.module.named_buffers()))
+        return {name: x.detach().clone() for name, x in (own | dict(self.weights or {})).items()}
+
     def fingerprint(self) -> str:
         """A checksum of a sample of each weight, which tells one checkpoint from another."""
         checksum = 0

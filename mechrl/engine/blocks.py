@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from mechrl.core.agent import Agent
@@ -27,3 +28,12 @@ def run_rows(agent: Agent, inputs: Inputs, rows: slice | Tensor, sites: Sequence
 def run_in_blocks(agent: Agent, inputs: Inputs, sites: Sequence[str] = ()) -> Output:
     blocks = row_blocks(agent, len(inputs))
     return Output.concatenate([run_rows(agent, inputs, rows, sites) for rows in blocks])
+
+
+def site_means(agent: Agent, inputs: Inputs, sites: Sequence[str]) -> dict[str, Tensor]:
+    """The mean row of each site."""
+    sums = dict.fromkeys(sites, torch.zeros(()))
+    for rows in row_blocks(agent, len(inputs)):
+        cache = run_rows(agent, inputs, rows, sites).cache or {}
+        sums = {site: x + cache[site].sum(0, dtype=torch.float64) for site, x in sums.items()}
+    return {site: (total / len(inputs)).float() for site, total in sums.items()}

@@ -16,10 +16,11 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.sites import Site
 from mechrl.core.targets import PerRow
+from mechrl.engine.blocks import site_means
 from mechrl.engine.variants import Variants
 from mechrl.patching.head_groups import GROUPS, HEADS, Decomposition
 from mechrl.patching.parts import cut
-from mechrl.patching.samples import sample, site_mean
+from mechrl.patching.samples import sample
 from mechrl.rollouts.rollout import Rollout
 
 # Groups are chosen to use only part of the tolerance, so that they can pass on other episodes.
@@ -58,7 +59,7 @@ def decompose(
     if agent(inputs[:1]).value is None:
         raise NotApplicableError(f"{agent.name} returns no value, so it has no critic to compare.")
     trunk = _Trunk(
-        agent, info.name, cut(Site(site), info, "channel"), site_mean(agent, inputs, site)
+        agent, info.name, cut(Site(site), info, "channel"), site_means(agent, inputs, [site])[site]
     )
     alone, needs = zip(*(trunk.needed_by(head, inputs, tolerance) for head in HEADS), strict=True)
     needed = torch.stack(needs, dim=1)

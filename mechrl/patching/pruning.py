@@ -17,13 +17,13 @@ from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.network import Network, Visitor
 from mechrl.core.sites import SiteInfo
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import row_blocks
+from mechrl.engine.blocks import row_blocks, site_means
 from mechrl.engine.capture import capture
 from mechrl.patching import surgery
 from mechrl.patching.copying import copied
 from mechrl.patching.effects import Effects
 from mechrl.patching.flows import Follower
-from mechrl.patching.samples import sample, site_mean
+from mechrl.patching.samples import sample
 from mechrl.patching.surgery import Kept
 
 Held: TypeAlias = Literal["mean", "channel_mean", "zero"]
@@ -140,7 +140,7 @@ def _best(site: str, scores: Tensor, count: int, share: float) -> Kept:
 def _held(agent: Agent, inputs: Inputs, info: SiteInfo, value: Held) -> Float[Tensor, "*site"]:
     if value == "zero":
         return torch.zeros((), device=agent.device)
-    mean = site_mean(agent, inputs, info.name)
+    mean = site_means(agent, inputs, [info.name])[info.name]
     positions = [axis for axis in range(mean.ndim) if axis != info.channel_axis]
     return mean.mean(positions, keepdim=True) if value == "channel_mean" and positions else mean
 

@@ -1,6 +1,6 @@
 """Patching or ablating each part of each site in turn."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechrl.core import targets
+from mechrl.core import targets, tree
 from mechrl.core.agent import Agent, SiteNames
 from mechrl.core.direction import Direction
 from mechrl.core.errors import UnknownNameError, require_memory
@@ -16,7 +16,7 @@ from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.engine.blocks import run_in_blocks, run_rows, site_means
 from mechrl.engine.variants import Block, Variants
 from mechrl.patching.effects import Effects
 from mechrl.patching.parts import By, cut
@@ -113,7 +113,7 @@ def ablate(
         )
     else:
         held = (
-            _means(agent, others, names)
+            tree.take(site_means(agent, others, names), None)
             if value == "mean"
             else {n: torch.zeros(1, *agent.sites[n]) for n in names}
         )
@@ -180,16 +180,6 @@ def _sweep(
             gaps.append(block.effect_of(other).cpu())
     values = {label: torch.cat([block[label] for block in by_block]) for label in by_block[0]}
     return values, torch.cat(gaps) if gaps else None
-
-
-def _means(agent: Agent, inputs: Inputs, sites: list[str]) -> Mapping[str, Tensor]:
-    sums = dict.fromkeys(sites, torch.zeros(()))
-    for rows in row_blocks(agent, len(inputs)):
-        cache = run_rows(agent, inputs, rows, sites).cache or {}
-        sums = {
-            site: total + cache[site].sum(0, dtype=torch.float64) for site, total in sums.items()
-        }
-    return {site: (total / len(inputs)).float()[None] for site, total in sums.items()}
 
 
 def _draw_others(count: int, among: int, is_same_batch: bool, seed: int) -> Int[Tensor, " batch"]:

@@ -1,6 +1,5 @@
 """Finding a training run's checkpoints, putting them in order and opening them one at a time."""
 
-import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -83,13 +82,10 @@ def _with_weights(agent: Agent, path: Path, key: str | None) -> Agent:
             "The module has extra state, which a checkpoint would overwrite. Pass load=, a function "
             "that builds a new module for a path and returns its agent."
         )
-    own = dict(module.named_parameters()) | dict(module.named_buffers())
-    weights = {name: tensor.detach().clone() for name, tensor in own.items()}
+    weights = agent.network.step.copy_of_weights()
     with torch.no_grad(), swapped_weights(module, weights):
         fill(module, path, key)
-    network = copy.copy(agent.network)
-    network.step = replace(network.step, weights=weights)
-    return replace(agent, network=network, name=path.stem)
+    return replace(agent.with_weights(weights), name=path.stem)
 
 
 def _in_folder(folder: Path, pattern: str | None) -> tuple[list[Path], dict[str, str]]:

@@ -31,7 +31,7 @@ from mechrl.core.inputs import Context, Inputs, as_tensor
 from mechrl.core.output import Output
 from mechrl.core.step import tracking_gradients
 from mechrl.steering.tuning import States, departure
-from mechrl.steering.weights import weights_of, with_weights
+from mechrl.steering.weights import weights_of
 
 Over: TypeAlias = Literal["positions", "max", "site"]
 Levels: TypeAlias = Float[Tensor, "batch position rank"]
@@ -200,7 +200,7 @@ def fine_tune(
     states, weights = States(agent, "clean", clean), weights_of(agent)
     task = _task(agent, states, labels, loss)
     trained = [weights[name].requires_grad_() for name in _not_upstream(agent, site)]
-    tuned, generator = with_weights(agent, weights), torch.Generator().manual_seed(seed)
+    tuned, generator = agent.with_weights(weights), torch.Generator().manual_seed(seed)
     optimiser = torch.optim.Adam(trained, learning_rate)
     for step in range(steps):
         rows = states.draw(generator)
@@ -213,7 +213,7 @@ def fine_tune(
             total.backward(inputs=trained)
         optimiser.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
         optimiser.step()
-    finished = with_weights(agent, {name: tensor.detach() for name, tensor in weights.items()})
+    finished = agent.with_weights({name: tensor.detach() for name, tensor in weights.items()})
     return replace(finished, name=f"tuned {agent.name}")
 
 
@@ -254,7 +254,7 @@ def _not_upstream(agent: Agent, site: str) -> list[str]:
     names = [name for name, x in agent.module.named_parameters() if x.is_floating_point()]
     tracked = [weights[name].requires_grad_() for name in names]
     with tracking_gradients():
-        rows = with_weights(agent, weights).run_with_cache(agent.network.example, sites=site)[1][
+        rows = agent.with_weights(weights).run_with_cache(agent.network.example, sites=site)[1][
             site
         ]
         if rows.requires_grad:

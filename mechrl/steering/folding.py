@@ -20,7 +20,6 @@ from mechrl.steering.weights import (
     Weights,
     readers_of,
     weights_of,
-    with_weights,
     writer_of,
 )
 
@@ -75,7 +74,7 @@ def _fold_site(agent: Agent, site: str, states: States) -> Agent:
     for find, absorb in ((writer_of, _into_writer), (readers_of, _into_reader)):
         if calls := find(agent, weights, site):
             try:
-                folded = with_weights(rest, _absorbed(calls, absorb, weights, change))
+                folded = rest.with_weights(_absorbed(calls, absorb, weights, change))
                 _require_agreement(agent, folded, states)
                 return folded
             except _Inexact as reason:

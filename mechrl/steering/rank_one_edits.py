@@ -22,7 +22,6 @@ from mechrl.steering.weights import (
     Weights,
     layer_calls,
     weights_of,
-    with_weights,
     writer_of,
 )
 
@@ -78,7 +77,7 @@ def rank_one(
     optimiser = torch.optim.Adam([shift], STEP_SIZE * (size or 1.0))
 
     def shifted(by: Tensor) -> Agent:
-        return with_weights(agent, weights | {call.weight: weights[call.weight].addr(by, reader)})
+        return agent.with_weights(weights | {call.weight: weights[call.weight].addr(by, reader)})
 
     for _ in range(steps):
         optimiser.zero_grad()

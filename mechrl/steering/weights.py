@@ -1,9 +1,6 @@
 """An agent's weights, a copy of the agent that runs on others, and the layers that use them."""
 
-import copy
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -21,17 +18,7 @@ LAYERS = (functional.linear, functional.conv1d, functional.conv2d, functional.co
 
 
 def weights_of(agent: Agent) -> Weights:
-    """A copy of the parameters and buffers that the agent runs on."""
-    own = dict(chain(agent.module.named_parameters(), agent.module.named_buffers()))
-    current = own | dict(agent.network.step.weights or {})
-    return {name: tensor.detach().clone() for name, tensor in current.items()}
-
-
-def with_weights(agent: Agent, weights: Weights) -> Agent:
-    """The agent on stand-in weights. Its module keeps its own."""
-    network = copy.copy(agent.network)
-    network.step = replace(network.step, weights=weights)
-    return replace(agent, network=network)
+    return agent.network.step.copy_of_weights()
 
 
 class LayerCall(NamedTuple):
@@ -75,7 +62,7 @@ def layer_calls(
     agent: Agent, weights: Weights, inputs: Inputs, visitors: Mapping[str, Visitor] | None = None
 ) -> list[LayerCall]:
     """The layers that run in one step. `visitors`, if given, take the place of the agent's edits."""
-    agent = with_weights(agent, weights)
+    agent = agent.with_weights(weights)
     with torch.no_grad(), _Watch(weights) as watch:
         if visitors is None:
             agent.run(inputs)
