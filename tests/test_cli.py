@@ -84,7 +84,12 @@ def test_the_full_report_adds_the_slow_analyses(run, agents):
     checkpoint = agents / "sb3-ppo-Pendulum-v1" / "Pendulum-v1.zip"
     assert run("report", checkpoint, "--env", "Pendulum-v1", "--full", *QUICK) == 0
     headings = " ".join(re.findall(r"<h2.*?>(.*?)</h2>", Path("report.html").read_text()))
-    for title in ("Whether it uses", "Where the decision forms", "A map of its states"):
+    for title in (
+        "Whether it uses",
+        "Where the decision forms",
+        "A map of its states",
+        "Its circuit",
+    ):
         assert title in headings
 
 

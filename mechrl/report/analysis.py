@@ -21,7 +21,12 @@ QUICK = {
     "Patching": Study.patch,
     "Steering": Study.steer,
 }
-SLOW = {"Erasure": Study.erase, "Lens": Study.lens, "State map": Study.map_states}
+SLOW = {
+    "Erasure": Study.erase,
+    "Lens": Study.lens,
+    "State map": Study.map_states,
+    "Circuit": Study.find_circuit,
+}
 
 # An observation with more entries than this is taken for a picture, which is slow to make and read.
 LARGEST_VECTOR = 2000
@@ -62,10 +67,9 @@ def analyse(
             study.skipped[name] = str(error)
     if not full:
         study.skipped[", ".join(SLOW)] = "These are slow, and --full adds them."
-    title, notes = (
-        f"{agent.name} in {study.rollout.settings['env']}",
-        panels.notes(study.panels, budget.max_steps),
-    )
+    env_id = study.rollout.settings["env"]
+    title = f"An agent in {env_id}" if agent.name == env_id else f"{agent.name} in {env_id}"
+    notes = panels.notes(study.panels, budget.max_steps)
     return Report(
         title, study.panels, study.frames, notes, study.skipped, _settings(study.rollout, seed)
     )

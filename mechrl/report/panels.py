@@ -7,7 +7,7 @@ import torch
 
 from mechrl.core.intervals import Estimate
 from mechrl.core.result import Result
-from mechrl.patching import Effects
+from mechrl.patching import Circuit, Effects
 from mechrl.probes import ProbeScores
 from mechrl.probes.lenses import LensScores
 from mechrl.report.page import Panel
@@ -182,6 +182,28 @@ def state_map(states: Result, site: str, options: Mapping[str, Any]) -> Panel:
     caption = f"States on the first two principal components of {site}, coloured by action."
     code = f"mechrl.probes.state_map(rollout, {site!r}, {_named(options)})"
     return Panel("A map of its states", [], states, caption, code)
+
+
+def circuit(found: Circuit, arguments: str) -> Panel:
+    caption = (
+        "Channels ranked by attribution on some episodes, with the others held at their mean. The "
+        "curve is from the other episodes, beside random circuits of each size."
+    )
+    code = f"circuit = mechrl.patching.find_circuit(agent, {arguments})"
+    return Panel("Its circuit", [found.summary()], found, caption, code)
+
+
+def circuit_play(trial: Trial, play: Mapping[str, Any]) -> Panel:
+    _, own, random, _ = trial.arms
+    finding = (
+        f"Playing with that circuit alone changes the return by {trial.change(own):+.3g}; with random "
+        f"circuits of its size, by {trial.change(random):+.3g}."
+    )
+    caption = (
+        "The same seeds: intact, with each kind of circuit, and with uniformly random actions."
+    )
+    code = f"mechrl.patching.play_circuit(agent, circuit, env, {_named(play)})"
+    return Panel("Whether the circuit can play", [finding], trial, caption, code)
 
 
 def notes(shown: Sequence[Panel], max_steps: int) -> list[str]:

@@ -20,6 +20,7 @@ from mechrl.rollouts.evaluation import evaluate
 from mechrl.rollouts.recording import record
 
 FRAMES, PAIRS, MOST_SITES, MOST_FEATURES, MOST_ERASED, MAP_POINTS = 6, 128, 8, 512, 2, 1000
+CIRCUIT_STATES, CIRCUIT_SHARE = 256, 0.25
 # Where the agent is: the concepts in which steering shows most plainly.
 OWN_POSITION = ("player_y", "player_x", "cart_position")
 
@@ -120,6 +121,17 @@ class Study:
         options: dict[str, Any] = {"points": MAP_POINTS, "seed": self.seed}
         states = probes.state_map(self.rollout, self._last_site, **options)
         yield panels.state_map(states, self._last_site, options)
+
+    def find_circuit(self) -> Iterator[Panel]:
+        every = max(len(self.rollout) // CIRCUIT_STATES, 1)
+        circuit = patching.find_circuit(
+            self.agent, self.rollout[::every], by="node", size=CIRCUIT_SHARE, seed=self.seed
+        )
+        yield panels.circuit(
+            circuit, f"rollout[::{every}], by='node', size={CIRCUIT_SHARE}, seed={self.seed}"
+        )
+        trial = patching.play_circuit(self.agent, circuit, self.env, **self.play)
+        yield panels.circuit_play(trial, self.play)
 
     @property
     def _last_site(self) -> str:

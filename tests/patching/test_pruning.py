@@ -93,7 +93,7 @@ def test_numbers_a_mask_scores_and_effects_say_the_same():
 def test_a_circuit_is_pruned_with_the_constants_that_it_was_tested_with():
     agent, obs = agent_of(Mlp()), noise(64, 4)
     circuit = patching.find_circuit(agent, obs, by="node", size=12)
-    circuit = replace(circuit, shifts={site: x + 0.3 for site, x in circuit.shifts.items()})
+    circuit = replace(circuit, held={site: x + 0.3 for site, x in circuit.held.items()})
     pruned = patching.prune(agent, circuit, obs)
     assert pruned.sites["act1"][0] + pruned.sites["act2"][0] == 12
     assert_close(pruned(obs).logits, agent.edited(*circuit.edits_for(agent))(obs).logits)
