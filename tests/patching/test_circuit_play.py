@@ -1,6 +1,7 @@
 """Circuits that are learned and played, and the command that does both."""
 
 import csv
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pandas as pd
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import patching
 from mechrl.core.errors import NotApplicableError
+from mechrl.patching.circuits import school
 from tests.support.environments import Pointer
 from tests.test_cli import SCRIPT, run  # noqa: F401
 
@@ -135,3 +137,17 @@ def test_the_command_saves_the_librarys_circuit_and_plays_it(run, tmp_path, caps
     assert circuit.summary() in printed
     assert "random policy" in printed
     assert "mean or zero" in run(*f"{words} --ablate resample".split())
+
+
+def test_tryouts_keep_the_constants_that_played_best(learned, monkeypatch):
+    agent, rollout, _, _ = learned
+    tried = []
+
+    def evaluate(player, *args, **options):
+        tried.append(player(rollout).action)
+        return SimpleNamespace(returns=torch.tensor([float(len(tried) == 2)]))
+
+    monkeypatch.setattr(school, "evaluate", evaluate)
+    circuit = patching.learn_circuit(agent, rollout, HOSTILE, size=2, tryouts=3, **QUICK)
+    played = agent.edited(circuit)(rollout).action
+    assert [torch.equal(played, each) for each in tried] == [False, True, False]

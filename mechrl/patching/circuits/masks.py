@@ -16,6 +16,7 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.step import tracking_gradients
 from mechrl.engine.blocks import row_blocks
+from mechrl.patching.circuits.circuit import holding
 from mechrl.patching.circuits.nodes import along, part_count
 from mechrl.patching.circuits.runs import divergence
 from mechrl.rollouts.concepts import time_order
@@ -104,8 +105,10 @@ class Learner:
         self.logits = torch.zeros(sum(self.counts), requires_grad=True)
         self._shifts = [torch.zeros(len(spread), requires_grad=True) for _ in range(arms)]
         self._sharpness = [torch.zeros((), requires_grad=True) for _ in range(arms)]
+        # Consecutive steps are alike, so a batch of sequences gives a noisier gradient.
+        self._caution = self.steps**-0.5
         groups = [
-            {"params": [self.logits], "lr": GATE_RATE},
+            {"params": [self.logits], "lr": GATE_RATE * self._caution},
             {"params": [*self._shifts, *self._sharpness], "lr": CONSTANT_RATE},
         ]
         self._optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
@@ -127,6 +130,10 @@ class Learner:
             site: row + piece.reshape((*shifts.shape[:-1], *row.shape))
             for (site, row), piece in zip(self.held.items(), pieces, strict=True)
         }
+
+    def player(self, nodes: Bool[Tensor, " node"], shifts: Float[Tensor, " entry"]) -> Agent:
+        held = self.held_by_site(shifts[None])
+        return self.agent.edited(*holding(self.agent, self.by_site(nodes[None]), held))
 
     def select(self, lesson: Lesson, count: float) -> None:
         """One update of the gates, of which `count` are open on average, and of arm 0's constants."""
@@ -170,7 +177,7 @@ class Learner:
         if not loss.isfinite():
             raise DivergedError("The ablated agent's output is NaN or infinite.")
         self._optimiser.zero_grad()
-        self._optimiser.param_groups[1]["lr"] = CONSTANT_RATE * pace
+        self._optimiser.param_groups[1]["lr"] = CONSTANT_RATE * pace * self._caution**2
         loss.backward(inputs=[self.logits, self._shifts[arm], self._sharpness[arm]])
         self._optimiser.step()
 
