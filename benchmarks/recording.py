@@ -60,17 +60,24 @@ def main(steps=50_000):
     torch.manual_seed(0)
     net, cores = FromPixels(), torch.get_num_threads()
     agent = mechrl.wrap(net, example=torch.zeros(1, 4, 84, 84, dtype=torch.uint8))
-    _, ours = timed(lambda: len(mechrl.record(agent, make_env, steps, sites=SITES, progress=False)))
+    ours = {
+        name: timed(lambda env=env: len(mechrl.record(agent, env, steps, sites=SITES)))[1]
+        for name, env in {
+            "make_atari": lambda: mechrl.make_atari("ALE/Pong-v5"),
+            "Gymnasium's wrappers": make_env,
+        }.items()
+    }
     _, emulator = timed(lambda: emulator_alone(steps))
     peer = float("inf")
     for threads in {1, cores}:
         torch.set_num_threads(threads)
         peer = min(peer, timed(lambda: len(hooked_loop(net, steps)))[1])
     print(f"{steps:,} steps, start-up included")
-    print(f"hooked loop {steps / peer:6,.0f} steps/s")
-    print(f"mechrl      {steps / ours:6,.0f} steps/s  {peer / ours:.2f}x")
-    print(f"emulator    {steps / emulator:6,.0f} steps/s on one core")
-    print(f"mechrl runs at {emulator / ours:.0%} of that")
+    print(f"The emulator alone, on one core: {steps / emulator:,.0f} steps/s")
+    print(f"The hooked loop: {steps / peer:,.0f} steps/s")
+    for name, seconds in ours.items():
+        ratios = f"{peer / seconds:.2f}x the loop, {emulator / seconds:.0%} of the emulator"
+        print(f"mechrl on {name}: {steps / seconds:,.0f} steps/s, {ratios}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -32,9 +33,26 @@ METADATA = frozenset(
     | {"is_floating_point", "is_complex", "element_size", "get_device", "hash", "type"}
 )
 
+_LAST: WeakKeyDictionary[Network, tuple[Any, list[Tensor], Graph | None]] = WeakKeyDictionary()
+
 
 class UncapturableError(Exception):
     """The step does something that a list of torch calls cannot reproduce."""
+
+
+def recall_or_capture(network: Network, inputs: Inputs, sites: Sequence[str]) -> Graph | None:
+    """`capture`, or its last answer if that was for the same request and the same weight tensors.
+
+    A plain attribute of the module may have changed since, so check the graph against the hooks.
+    """
+    module = network.step.module
+    tensors = [*module.parameters(), *module.buffers()]
+    kinds = [(x.dtype, x.device) for x in (*tensors, *tree.leaves((inputs.obs, inputs.state)))]
+    request = (list(sites), list(map(id, tensors)), kinds)
+    if network not in _LAST or _LAST[network][0] != request:
+        # Holding the tensors keeps their ids from being reused.
+        _LAST[network] = request, tensors, capture(network, inputs, sites)
+    return _LAST[network][-1]
 
 
 def capture(network: Network, inputs: Inputs, sites: Sequence[str]) -> Graph | None:

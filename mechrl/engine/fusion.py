@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
@@ -17,11 +16,14 @@ from mechrl.engine.sparse import ELEMENTWISE, RESHAPES
 
 MAKE_NEW_TENSORS = ("conv2d", "linear")
 
-_PREPARED: "WeakKeyDictionary[Node, _LinearOfMap]" = WeakKeyDictionary()
 
+def faster_nodes(
+    graph: Graph, order: Sequence[int], ends: Collection[int], prepared: dict[int, Any]
+) -> dict[int, Node]:
+    """Stand-ins for some of the nodes in `order`, of which only the values of `ends` are wanted.
 
-def faster_nodes(graph: Graph, order: Sequence[int], ends: Collection[int]) -> dict[int, Node]:
-    """Stand-ins for some of the nodes in `order`, of which only the values of `ends` are wanted."""
+    `prepared` keeps reordered weights by node, for as long as the caller knows them to be current.
+    """
     uses = Counter([*ends, *(read for index in order for read in graph.nodes[index].reads)])
 
     def is_scratch(index: int) -> bool:
@@ -35,7 +37,8 @@ def faster_nodes(graph: Graph, order: Sequence[int], ends: Collection[int]) -> d
         if node.name == "relu" and is_scratch(node.reads[0]):
             faster[index] = replace(node, fn=torch.relu_, args=(Ref(node.reads[0]),), kwargs={})
         elif node.name == "linear" and (source := _flattened_map(graph, node)) is not None:
-            faster[index] = replace(node, fn=_linear_of_map(node), args=(Ref(source),))
+            fn = prepared.setdefault(index, _LinearOfMap(*node.args[1:]))
+            faster[index] = replace(node, fn=fn, args=(Ref(source),))
     for index, token in _one_token_wanted(graph, order, uses).items():
         node = faster.get(index, graph.nodes[index])
         faster[index] = _on_one_token(node, token)
@@ -113,13 +116,6 @@ def _flattened_map(graph: Graph, linear: Node) -> int | None:
     layouts = graph.nodes[flatten.reads[0]].layout, flatten.layout
     ranks = [len(layout.shape) for layout in layouts if layout and layout.batch_first]
     return flatten.reads[0] if ranks == [4, 2] else None
-
-
-def _linear_of_map(linear: Node) -> "_LinearOfMap":
-    """One for each node, so that the reruns from all sites share its weights."""
-    if linear not in _PREPARED:
-        _PREPARED[linear] = _LinearOfMap(*linear.args[1:])
-    return _PREPARED[linear]
 
 
 class _LinearOfMap:

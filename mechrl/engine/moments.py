@@ -8,7 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechrl.engine.kernels import gram
+from mechrl.engine.kernels import gram, linear
+
+WIDEST_IN_DOUBLE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +85,12 @@ class Moments:
     ) -> Float[Tensor, "*model label"]:
         """The sum over these rows of (y - x @ weights - bias) squared."""
         by_label = weights.mT.contiguous()  # So that all models take one matrix product.
-        quadratic = torch.linalg.vecdot(by_label, (by_label @ self.xx).sub_(self.xy.T, alpha=2))
+        is_large = len(self.x) > WIDEST_IN_DOUBLE
+        dtype = (
+            torch.float if is_large else by_label.dtype
+        )  # That is all the precision of the sums.
+        spread = linear(by_label.to(dtype), self.xx.to(dtype))
+        quadratic = torch.linalg.vecdot(by_label, spread - 2 * self.xy.T)
         return self.yy + quadratic + bias * (2 * (self.x @ weights - self.y) + self.count * bias)
 
 

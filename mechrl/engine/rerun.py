@@ -16,14 +16,20 @@ class Rerun:
     """The part of a graph between one site and the outputs, over a baseline run's values."""
 
     def __init__(
-        self, graph: Graph, baseline: Mapping[int, Any], batch: int, site: str, read: Sequence[str]
+        self,
+        graph: Graph,
+        baseline: Mapping[int, Any],
+        batch: int,
+        site: str,
+        read: Sequence[str],
+        prepared: dict[int, Any],
     ) -> None:
         self.graph, self.baseline, self.batch, self.read = graph, baseline, batch, read
         self.start = graph.sites[site]
         self.affected = graph.downstream(self.start)
         ends = [*graph.output_nodes, *(graph.sites[name] for name in read)]
         self.order = graph.upstream(ends, known={self.start, *baseline.keys() - self.affected})
-        self.faster = faster_nodes(graph, self.order, ends)
+        self.faster = faster_nodes(graph, self.order, ends, prepared)
         self._finished_after = _last_readers(graph, self.order, ends)
 
     @property

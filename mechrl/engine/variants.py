@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int, Shaped
@@ -16,7 +17,7 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.engine.blocks import row_blocks, run_in_blocks
-from mechrl.engine.capture import capture
+from mechrl.engine.capture import recall_or_capture
 from mechrl.engine.changes import Changes, Entries, Replacements
 from mechrl.engine.graph import SiteEdits
 from mechrl.engine.rerun import Rerun
@@ -57,7 +58,7 @@ class Variants:
         # Asking for a site inside each recurrent layer unfuses it, so that half of it can be skipped.
         inside = [name for name in agent.sites if agent.sites.info(name).place.name.endswith(".h")]
         marked = list(dict.fromkeys([*self.sites, *inside]))
-        self.graph = None if needs_hooks else capture(agent.network, inputs, marked)
+        self.graph = None if needs_hooks else recall_or_capture(agent.network, inputs, marked)
 
     def blocks(self) -> Iterator["Block"]:
         """The batch, in pieces whose activations fit in memory."""
@@ -73,15 +74,20 @@ class Block:
         self.inputs = variants.inputs[rows]
         self._source_rows = variants.edit_context.rows[rows]
         self._every_row = torch.arange(len(self.inputs), device=self._source_rows.device)
+        self._prepared: dict[int, Any] = {}
         # A graph may hold a bare .squeeze(), so it is never run on one row.
         self._graph = variants.graph if len(self.inputs) > 1 else None
-        if self._graph is None:
-            sites = [*variants.sites, *variants.read]
-            self.output = self.agent.run(self.inputs, sites, self._edit_context(self._every_row))
-        else:
+        if self._graph is not None:
             self._values = self._graph.run(self.inputs, self._edits(self._every_row))
             raw = self._graph.read_output(self._values.__getitem__, variants.sites)
             self.output = self._complete(raw, self._every_row)
+            ends = self._every_row[[0, -1]]
+            hooked = self.agent.run(self.inputs[ends], (), self._edit_context(ends))
+            if not _agree(replace(self.output, cache=None)[ends], hooked):
+                self._graph = None
+        if self._graph is None:
+            sites = [*variants.sites, *variants.read]
+            self.output = self.agent.run(self.inputs, sites, self._edit_context(self._every_row))
         self.activations = self.output.cache or {}
         self.before = self._measure(self.output, self._every_row)
 
@@ -115,7 +121,9 @@ class Block:
         budget = CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
         if self._graph is not None:
             read = list(self.variants.read.values())
-            rerun = Rerun(self._graph, self._values, len(self.inputs), sample.site, read)
+            rerun = Rerun(
+                self._graph, self._values, len(self.inputs), sample.site, read, self._prepared
+            )
             run = partial(self._on_graph, rerun)
             if _agree(run(sample), self._on_hooks(sample)):
                 return run, max(budget // rerun.widest_row, 2)

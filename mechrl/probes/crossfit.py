@@ -88,7 +88,7 @@ def cross_fit(features: Features, task: Task, shuffled: bool) -> dict[str, Fitte
         size: list(same) for size, same in groupby(sorted(task.concepts, key=_classes), _classes)
     }
     quantities = labels_of(by_size.get(0, []))
-    centre = quantities.nanmean(0)
+    centre = quantities[split.folds[0]].mean(0)  # Any rough mean keeps the sums precise.
     moments = folds.moments(quantities := quantities - centre)
     total = sum(moments[1:], moments[0])
     scale = folds.scale() if task.penalty is None else torch.ones(features.width).double()
@@ -98,7 +98,7 @@ def cross_fit(features: Features, task: Task, shuffled: bool) -> dict[str, Fitte
             labels = labels_of(concepts).nan_to_num().to(torch.uint8)
             models = _fit_classes(folds, split, labels, classes, total, scale, task.penalty)
         else:
-            labels, models = quantities, fit_ridge(moments, scale, task.penalty)
+            labels, models = quantities, fit_ridge(moments, scale, task.penalty, len(concepts))
         tallies = _tally(folds, split, models, labels, classes)
         for index, concept in enumerate(concepts):
             offset = 0.0 if classes else float(centre[index])

@@ -29,8 +29,8 @@ class Concept:
     classes: list[Any] | None = None
 
     def why_unusable(self, episode: Int[Tensor, " sample"]) -> str | None:
-        present = ~self.values.isnan()
-        labelled, episodes = self.values[present], episode[present]
+        present = ~np.isnan(self.values.numpy())
+        labelled, episodes = self.values.numpy()[present], episode.numpy()[present]
         if not len(labelled):
             return "it has no labels in these steps"
         if labelled.min() == labelled.max():

@@ -17,9 +17,15 @@ FEW_PENALTIES, NARROW = 3, 256
 
 
 def fit_ridge(
-    folds: Sequence[Moments], scale: Float[Tensor, " feature"], penalty: float | None = None
+    folds: Sequence[Moments],
+    scale: Float[Tensor, " feature"],
+    penalty: float | None = None,
+    refit: int | None = None,
 ) -> Models:
-    """Minimise the squared error plus `penalty` times the squared norm of `weights * scale`."""
+    """Minimise the squared error plus `penalty` times the squared norm of `weights * scale`.
+
+    Only the first `refit` labels, by default all, get a tuned penalty in the fit to everything.
+    """
     total = sum(folds[1:], folds[0])
     unit = (total.x_variance / scale.square()).mean() * total.count
     penalties = (
@@ -30,6 +36,8 @@ def fit_ridge(
     paths = [solve(total - fold, scale, penalties) for fold in folds]
     losses = [fold.squared_error(*path) for fold, path in zip(folds, paths, strict=True)]
     chosen = choose_penalties(torch.stack(losses))
+    if refit is not None:
+        chosen[-1, refit:] = chosen[-1, 0]
     needed, among_needed = chosen[-1].unique(return_inverse=True)
     paths.append(solve(total, scale, penalties[needed]))
     labels, picks = torch.arange(len(total.y)), [*chosen[:-1], among_needed]

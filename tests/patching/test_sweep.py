@@ -223,3 +223,19 @@ def test_bad_sweeps_name_their_cause():
         sweep(agent, obs, -obs, target=lambda out: (out.value - 100).log())
     with pytest.raises(ValueError, match="state='initial'"):
         sweep(agent_of(NETWORKS["gru"]()), obs, obs)
+
+
+def test_a_network_that_changes_between_sweeps_is_swept_as_it_is_now():
+    net, scale = Cnn(), [1.0]
+    clean, corrupt = observations(net, 3, 1), observations(net, 3, 2)
+    agent = mechrl.wrap(net, clean, outputs=("logits", "value"), step=lambda x: net(x * scale[0]))
+    changes = [
+        lambda: None,
+        lambda: net.fc.weight.data.mul_(2),
+        lambda: setattr(net.norm, "running_mean", torch.ones(5)),
+        lambda: scale.insert(0, 3.0),
+    ]
+    for change in changes:
+        change()
+        expected = one_pass_per_channel(agent, clean, corrupt, "conv3")
+        assert_close(sweep(agent, clean, corrupt, "conv3", target=mixed).values["conv3"], expected)
