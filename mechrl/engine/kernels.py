@@ -62,6 +62,7 @@ def _has_onednn() -> bool:
 FASTER: dict[Any, Callable[..., Tensor]] = {
     functional.linear: linear,
     functional.conv2d: conv2d,
+    Tensor.clone: lambda tensor, **_: tensor,  # No node of a graph changes its arguments.
     Tensor.view: view,
     Tensor.view_as: Tensor.reshape_as,
 }

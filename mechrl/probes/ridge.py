@@ -1,12 +1,14 @@
 """Ridge regression for every label, fold and penalty, from moments alone."""
 
 from collections.abc import Sequence
+from functools import cache
 
+import numpy as np
 import torch
 from jaxtyping import Float
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from mechrl.engine.kernels import linear
 from mechrl.engine.moments import Moments
 from mechrl.probes.models import Models, choose_penalties
 
@@ -56,7 +58,7 @@ def solve(
     if (scale != 1).any():
         scatter, cross = scatter / scale.outer(scale), cross / scale[:, None]
     is_slow = len(penalties) > FEW_PENALTIES and len(scale) > NARROW
-    weights = (_by_eigenvectors if is_slow else _by_cholesky)(scatter, cross, penalties)
+    weights = (_by_tridiagonal if is_slow else _by_cholesky)(scatter, cross, penalties)
     weights = weights / scale[:, None]
     return weights, moments.y_mean - moments.x_mean @ weights
 
@@ -70,10 +72,36 @@ def _by_cholesky(scatter: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:
     return torch.stack(solutions)
 
 
-def _by_eigenvectors(scatter: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:
-    """One decomposition for all penalties, in the single precision that the sums were formed in."""
+def _by_tridiagonal(scatter: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:
+    """One reduction for all penalties, in the single precision that the sums were formed in.
+
+    It is the first and cheaper part of an eigendecomposition, and torch does not offer it alone.
+    """
+    from scipy.linalg import lapack
+
     unit = scatter.diagonal().max().clamp_min(torch.finfo(torch.float).tiny)
-    variances, axes = torch.linalg.eigh((scatter / unit).float())
-    variances = variances.clamp_min(variances[-1] * torch.finfo(torch.float).eps) * unit
-    along_axes = (cross.T @ axes.double()) / (variances + penalties[:, None, None])
-    return linear(along_axes.float(), axes).mT.double()
+    # SciPy's threads would fight torch's for the cores.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        work = 64 * max(len(scatter), cross.shape[1] * len(penalties))
+        reduced = lapack.ssytrd(
+            (scatter / unit).float().numpy().T, lower=1, lwork=work, overwrite_a=1
+        )
+        reflectors, diagonal, beside, factors, _ = reduced
+        reflectors = np.asfortranarray(reflectors[1:, :-1])
+
+        def rotated(columns: np.ndarray, way: str) -> np.ndarray:
+            columns[1:] = lapack.sormqr("L", way, reflectors, factors, columns[1:], work)[0]
+            return columns
+
+        sizes = cross.norm(dim=0).clamp_min(torch.finfo(torch.double).tiny)
+        right, solutions = rotated((cross / sizes).float().numpy(), "T"), []
+        for penalty in (penalties / unit).tolist():
+            *_, solution, failed = lapack.sptsv(diagonal + penalty, beside, right)
+            solutions.append(solution * np.nan if failed else solution)
+        weights = torch.from_numpy(rotated(np.concatenate(solutions, axis=1), "N"))
+    return weights.unflatten(1, (len(penalties), -1)).transpose(0, 1) * (sizes / unit)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

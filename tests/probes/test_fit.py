@@ -11,8 +11,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import mechrl
+from mechrl.engine.moments import Moments
 from mechrl.probes import fit
 from mechrl.probes.labels import Split
+from mechrl.probes.ridge import solve
 from tests.support.data import noise, rollout_of, walks
 from tests.support.environments import Countdown
 from tests.support.networks import NETWORKS, agent_of
@@ -244,3 +246,13 @@ def test_a_nan_activation_is_an_error_and_a_dead_site_scores_nothing():
     x[150, 1] = torch.nan
     with pytest.raises(mechrl.DivergedError, match="'site' hold a NaN"):
         fit(rollout_of(x), {"y": x[:, 0]})
+
+
+def test_a_path_of_penalties_on_a_wide_site_equals_scikit_learn():
+    x = (noise(2000, 40) @ noise(40, 300, seed=1) + noise(2000, 300, seed=2)).relu()
+    x[:, :20] = 0
+    y = (x[:, 50:60].sum(1) + 5 * noise(2000, seed=3)).double()
+    moments, penalties = Moments.of([(x, y[:, None])]), torch.tensor([1e1, 1e2, 1e3, 1e5]).double()
+    weights, _ = solve(moments, torch.ones(300).double(), penalties)
+    for found, penalty in zip(weights, penalties.tolist(), strict=True):
+        assert np.allclose(found[:, 0], Ridge(penalty).fit(x.double(), y).coef_, atol=1e-3)
