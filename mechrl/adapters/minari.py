@@ -18,6 +18,7 @@ from mechrl.core.files import PathLike
 from mechrl.core.inputs import as_tensor
 from mechrl.core.tree import Tree
 from mechrl.rollouts import storage
+from mechrl.rollouts.environments import KEEP_OBSERVATIONS
 from mechrl.rollouts.rollout import Rollout, row_bytes, skeleton
 
 
@@ -32,7 +33,10 @@ def from_minari(dataset: minari.MinariDataset | str, *, path: PathLike | None = 
     steps, episodes = int(dataset.total_steps), dataset.iterate_episodes()
     first = next(episodes)
     trees = {"obs": skeleton("obs", _observations(first.observations, dataset.observation_space))}
-    settings = {"dataset": dataset.id, "env": dataset.env_spec.id if dataset.env_spec else ""}
+    spec = dataset.env_spec
+    settings = {"dataset": dataset.id, "env": spec.id if spec else ""}
+    if spec and all(wrapper.name in KEEP_OBSERVATIONS for wrapper in spec.additional_wrappers):
+        settings["obs_of"] = spec.id
     parts = _numbered(_columns(episode, dataset) for episode in chain([first], episodes))
     if path is not None:
         return storage.write(path, parts, trees, settings, steps)

@@ -110,7 +110,6 @@ def _show(scores: "ProbeScores") -> None:
     frame = scores.to_frame()
     is_controlled = frame["untrained"].notna().any()
     table = frame[PRINTED.split()].dropna(axis=1, how="all")
-    table = table if is_controlled else table.drop(columns="learned")
     typer.echo(table.to_string(index=False, float_format="{:.2f}".format, na_rep="-"))
     for metric, rows in frame.groupby("metric"):
         typer.echo(

@@ -65,7 +65,9 @@ class Dynamics(Result):
         groups = self.to_frame().groupby(["site", "concept"], sort=False)
         for cell, ((site, concept), curve) in enumerate(groups):
             peak = int(curve["score"].argmax())
-            flags = {x: curve[x].tolist()[: peak + 1] for x in ("decodable", "learned")}
+            flags = {
+                x: curve[x].fillna(False).tolist()[: peak + 1] for x in ("decodable", "learned")
+            }
             flags["faded"] = is_below[:, peak, cell].tolist()
             since = {flag: _since(names, holds) for flag, holds in flags.items()}
             rows.append({"site": site, "concept": concept, "peak": names[peak], **since})
