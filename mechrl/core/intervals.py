@@ -21,7 +21,10 @@ class Estimate(NamedTuple):
         return self.low > 0 or self.high < 0
 
     def __format__(self, spec: str) -> str:
-        mean, low, high = (format(number, spec or ".3g") for number in self)
+        # An end that is next to zero needs no more decimals than the others.
+        largest = max((abs(number) for number in self if math.isfinite(number)), default=0.0)
+        decimals = 3 - math.floor(math.log10(largest or 1))
+        mean, low, high = (format(round(number, decimals) + 0, spec or ".3g") for number in self)
         if self.low == self.high:
             return f"{mean} in every episode"
         return mean if math.isnan(self.low) else f"{mean} (95% interval {low} to {high})"

@@ -68,7 +68,7 @@ def probes(scores: ProbeScores, max_features: int) -> Panel:
     caption = (
         "Linear probes, scored on held-out episodes: 0 is chance and 1 is perfect. A concept that "
         "untrained copies show as well was not put there by training, and one that can be read need "
-        f"not be used. Wider sites are read through {max_features} principal components."
+        f"not be used. A wide site is read through {max_features} principal components."
     )
     seed = scores.settings["probe_seed"]
     code = f"mechrl.probes.fit(rollout, max_features={max_features}, seed={seed})"
