@@ -45,7 +45,12 @@ class Direction(Stored):
         return self.basis[0]
 
     def coordinates(self, rows: Float[Tensor, "batch *site"]) -> Float[Tensor, "batch rank"]:
+        """A direction with one entry per channel reads the mean over positions."""
         basis = self.basis.flatten(1).to(rows.device)
+        if self.basis.ndim == 2 and rows.ndim > 2 and rows[0].numel() != basis.shape[1]:
+            last_fits = rows.shape[-1] == basis.shape[1]
+            is_last = last_fits and (rows.ndim == 3 or rows.shape[1] != basis.shape[1])
+            rows = rows.movedim(-1 if is_last else 1, 1).flatten(2).mean(2, dtype=basis.dtype)
         return rows.flatten(1).to(basis.dtype) @ basis.T
 
     def project(self, rows: Float[Tensor, "batch *site"]) -> Float[Tensor, "batch *site"]:

@@ -30,7 +30,7 @@ from mechrl.core.errors import (
 from mechrl.core.inputs import Context, Inputs, as_tensor
 from mechrl.core.output import Output
 from mechrl.core.step import tracking_gradients
-from mechrl.steering.tuning import States, departure
+from mechrl.steering.tuning import States, departure, trainable_action
 from mechrl.steering.weights import weights_of
 
 Over: TypeAlias = Literal["positions", "max", "site"]
@@ -243,7 +243,7 @@ def _imitation(labels: Tensor, states: int) -> Loss:
     def loss(output: Output, rows: Tensor) -> Tensor:
         if output.scores is not None:
             return functional.cross_entropy(output.scores.movedim(-1, 1), labels[rows].long())
-        action = as_tensor(output.action)
+        action = trainable_action(output)
         return (action - labels[rows].view_as(action)).square()
 
     return loss

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -47,7 +46,18 @@ class SteeringCurve(Result):
 
     @property
     def notes(self) -> list[str]:
-        """A sentence for each point that diverged."""
+        """A sentence for each point that has no mean."""
+        return [*self._divergence_notes(), *self._unmeasured_notes()]
+
+    def _unmeasured_notes(self) -> list[str]:
+        missing = self.values.isnan().sum(-1) * ~self.diverged
+        return [
+            f"Unmeasured: the {ARMS[arm]} agent at strength {self.strengths[level]:g} has no value of "
+            f"the measure in {missing[arm, level]} of {self.returns.shape[-1]} episodes."
+            for arm, level in missing.nonzero().tolist()
+        ]
+
+    def _divergence_notes(self) -> list[str]:
         rows = (self._row(arm, level) for arm, level in self.diverged.nonzero().tolist())
         return [
             f"Diverged: the {row['direction']} agent at strength {row['strength']:g} reached NaN or "
@@ -62,7 +72,7 @@ class SteeringCurve(Result):
         """The paired change from strength 0 in `returns`, `measured` or `kl`, at one level."""
         if self.diverged[arm, level]:
             return UNKNOWN
-        return estimate_present(values[arm, level] - values[arm, self.strengths.tolist().index(0)])
+        return _estimate(values[arm, level] - values[arm, self.strengths.tolist().index(0)])
 
     def slopes(self) -> Float[Tensor, "arm episode"]:
         """Each episode's least-squares change in `values` per unit of strength.
@@ -78,7 +88,7 @@ class SteeringCurve(Result):
         if len(self.returns) < len(ARMS):
             raise ValueError("This sweep has no control. Run it with control=True.")
         steered, random = self.slopes()
-        return estimate_present(steered * steered.nanmean().sign() - random.abs())
+        return _estimate(steered * steered.nanmean().sign() - random.abs())
 
     def to_frame(self) -> "pd.DataFrame":
         """Means by arm and strength, and the paired change from strength 0 with its interval."""
@@ -92,7 +102,7 @@ class SteeringCurve(Result):
         quantities = {"return": self.returns, "measured": self.measured, "kl": self.kl}
         for quantity, values in quantities.items():
             if values is not None:
-                mean = math.nan if self.diverged[arm, level] else values[arm, level].nanmean()
+                mean = math.nan if self.diverged[arm, level] else values[arm, level].mean()
                 names = [f"{quantity}_{part}" for part in ("change", "low", "high")]
                 row[quantity] = float(mean)
                 row |= dict(zip(names, self.change(values, arm, level), strict=True))
@@ -117,7 +127,6 @@ class SteeringCurve(Result):
         return "\n".join([table, *self.notes])
 
 
-def estimate_present(samples: Float[Tensor, " episode"]) -> Estimate:
-    """An episode in which the concept never existed has no measure, and is left out."""
-    present = samples[~torch.isnan(samples)]
-    return mean_estimate(present) if len(present) else UNKNOWN
+def _estimate(samples: Float[Tensor, " episode"]) -> Estimate:
+    """The episodes that have a measure are not a fair sample, so there is no mean unless all do."""
+    return UNKNOWN if samples.isnan().any() else mean_estimate(samples)

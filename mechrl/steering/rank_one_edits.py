@@ -16,7 +16,7 @@ from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.output import Output
 from mechrl.core.step import tracking_gradients
 from mechrl.core.tree import Tree
-from mechrl.steering.tuning import States, departure
+from mechrl.steering.tuning import States, departure, trainable_action
 from mechrl.steering.weights import (
     LayerCall,
     Weights,
@@ -43,7 +43,7 @@ def rank_one(
     steps: int = 500,
     seed: int = 0,
 ) -> Agent:
-    """A new agent that takes `action` in the `chosen` states, and acts as before in most others.
+    """A new agent that takes `action` in the `chosen` states. Count the others with `changes`.
 
     The weight gains `shift * (C^-1 k)^T / (k^T C^-1 k)`. `C` is the second moment of the layer's
     input in the `reference` states, and `k` its input in the chosen state, or a blend of several.
@@ -176,7 +176,7 @@ def _lead(usual: Output, action: Tensor) -> Callable[[Output], Float[Tensor, " b
     if usual.scores is None:
         spread = taken.std(0).clamp_min(1e-3)
         return lambda output: (
-            2 * MARGIN - _worst((as_tensor(output.action) - action).abs() / spread)
+            2 * MARGIN - _worst((trainable_action(output) - action).abs() / spread)
         )
     choices = usual.scores.shape[-1]
     if action.is_floating_point() or not ((action >= 0) & (action < choices)).all():

@@ -124,6 +124,8 @@ def search(
             f"max_return_loss={max_return_loss:g}. Try smaller strengths."
         )
     candidate, level = divmod(int(gains.where(usable, -math.inf).argmax()), gains.shape[1])
+    if not gains[candidate, level] > 0:
+        raise NotApplicableError(f"No affordable candidate moved the measure toward goal={goal!r}.")
     best, strength = directions[candidate], float(tried[0].strengths[level])
     held_out = sweep(agent, best, env, [strength], seed=seed + 1, **options)
     limits = {"goal": goal, "max_kl": max_kl, "max_return_loss": max_return_loss}

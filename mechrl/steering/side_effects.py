@@ -11,6 +11,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.inputs import as_tensor
 from mechrl.core.intervals import Estimate, grouped_mean
 from mechrl.core.result import Result
+from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Rollout
 from mechrl.steering.tuning import States
 
@@ -59,7 +60,7 @@ class Changes(Result):
 def changes(
     agent: Agent, edited: Agent, rollout: Rollout, meant: Any = None, *, tolerance: float = 0.05
 ) -> Changes:
-    """Compare two agents' greedy actions on recorded states, each with its recorded memory.
+    """Compare two agents' greedy actions on recorded states, each with the memory that it builds.
 
     Args:
         meant: A mask of the states whose action the edit should change.
@@ -75,10 +76,14 @@ def changes(
             f"meant= needs one boolean for each of the {len(rollout)} steps, but is {meant.dtype} "
             f"of shape {tuple(meant.shape)}."
         )
-    changed = []
-    for batch in States(agent, "rollout", rollout):
-        before, after = (as_tensor(each.run(batch).action) for each in (agent, edited))
-        same = (after - before).abs() <= (tolerance if before.is_floating_point() else 0)
-        changed.append(~same.reshape(len(batch), -1).all(1).cpu())
+    before, after = (_greedy_actions(each, rollout) for each in (agent, edited))
+    same = (after - before).abs() <= (tolerance if before.is_floating_point() else 0)
     settings = {"agent": agent.name, "edited": edited.name, "tolerance": tolerance}
-    return Changes(torch.cat(changed), meant, rollout.episode, settings=settings)
+    return Changes(~same.reshape(len(same), -1).all(1), meant, rollout.episode, settings=settings)
+
+
+def _greedy_actions(agent: Agent, rollout: Rollout) -> Tensor:
+    """The recorded memory would hide whatever an edit does to memory."""
+    own = replay(agent, rollout, sites=[], progress=False) if agent.recurrent else rollout
+    batches = States(agent, "rollout", own)
+    return torch.cat([as_tensor(agent.run(batch).action).cpu() for batch in batches])

@@ -10,7 +10,7 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
-from mechrl.core.inputs import Inputs
+from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
 from mechrl.rollouts.rollout import Rollout
@@ -57,3 +57,11 @@ def _relative_error(ours: Tensor, theirs: Tensor) -> Float[Tensor, ""]:
     """So that a critic whose values are in the hundreds does not drown the policy."""
     size = theirs[theirs > ILLEGAL].square().median()
     return (ours - theirs).square().mean() / size.clamp_min(1)
+
+
+def trainable_action(output: Output) -> Tensor:
+    """A continuous action, with the gradient of its Gaussian's mean, which clipping would cut off."""
+    action = as_tensor(output.action)
+    if output.mean is None:
+        return action
+    return action.detach() + (output.mean - output.mean.detach()).view_as(action)

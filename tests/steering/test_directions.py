@@ -92,7 +92,7 @@ def test_an_optimum_is_scored_on_other_episodes_and_bounded_where_the_kl_is_blin
 def test_an_optimum_and_a_search_come_back_from_their_files(tmp_path):
     agent = pointer_agent()
     optimum = steering.optimise(agent, noise(9, 8), "0", targets.action(0), steps=3)
-    for result in (optimum, steering.search(agent, [optimum.direction], episodes=3)):
+    for result in (optimum, steering.search(agent, [optimum.direction], goal="low", episodes=3)):
         result.save(tmp_path / "result.safetensors")
         loaded = mechrl.load_result(tmp_path / "result.safetensors")
         pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
