@@ -1,7 +1,11 @@
+from . import counterfactuals as counterfactuals
 from . import patching as patching
 from . import probes as probes
 from . import report as report
+from . import sae as sae
+from . import saliency as saliency
 from . import steering as steering
+from . import teams as teams
 from .adapters.minari import from_minari as from_minari
 from .adapters.transformer_lens import to_activation_cache as to_activation_cache
 from .adapters.transformer_lens import to_hooked as to_hooked

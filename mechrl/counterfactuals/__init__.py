@@ -1,0 +1,1 @@
+"""Changing the state of a game to test an explanation."""

@@ -1,0 +1,1 @@
+"""Sparse autoencoders that are judged by whether the agent still plays."""
