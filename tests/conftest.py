@@ -23,3 +23,10 @@ def agents():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"No trained agents in {folder}. Set MECHRL_TEST_AGENTS to their folder.")
     return folder
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU, tests marked `cuda` are not part of the suite."""
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("cuda")])
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
