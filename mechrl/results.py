@@ -21,6 +21,7 @@ MODULES = (
     "probes.sparse_scores",
     "probes.sensitivity",
     "probes.similarity",
+    "saliency",
     "steering",
 )
 

@@ -1,6 +1,6 @@
 """Gradients of a target with respect to sites."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -10,12 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.errors import DivergedError
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.step import tracking_gradients
 from mechrl.core.targets import Target, checked, sites_read_by
+from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks, run_in_blocks
 
 
@@ -41,7 +43,7 @@ def gradients(
         block = replace(context, rows=context.rows[rows])
         with torch.inference_mode(False), tracking_gradients():
             offsets = {site: _zeros(agent, site, len(block.rows)) for site in sites}
-            with _ThroughDetach():
+            with ThroughDetach():
                 total = run(offsets, rows, block).sum()
             found: Sequence[Tensor | None] = [None] * len(offsets)
             if total.requires_grad:
@@ -61,7 +63,26 @@ def gradients(
         yield rows, by_site
 
 
-class _ThroughDetach(TorchFunctionMode):
+def value_and_gradient(
+    fn: Callable[[Tree], Float[Tensor, " batch"]], point: Tree
+) -> tuple[Float[Tensor, " batch"], Tree]:
+    """`fn(point)`, and each row's gradient. A leaf that no gradient reaches is None."""
+    with torch.inference_mode(False), tracking_gradients():
+        point = tree.map_leaves(_as_variable, point)
+        with ThroughDetach():
+            value = fn(point)
+        found: Sequence[Tensor | None] = [None] * len(tree.leaves(point))
+        if value.requires_grad:
+            found = torch.autograd.grad(value.sum(), tree.leaves(point), allow_unused=True)
+    in_order = iter(found)
+    return value.detach(), tree.map_leaves(lambda _: next(in_order), point)
+
+
+def _as_variable(leaf: Tensor) -> Tensor:
+    return (leaf.clone() if leaf.is_inference() else leaf.detach()).requires_grad_()
+
+
+class ThroughDetach(TorchFunctionMode):
     """A network's .detach() shapes its training and not its output, so the true gradient ignores it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

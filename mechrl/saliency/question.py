@@ -1,0 +1,175 @@
+"""What every saliency method starts from: an agent's decisions, and a target that is tied to them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from mechrl.core import tree
+from mechrl.core.agent import Agent
+from mechrl.core.edits import Edit
+from mechrl.core.errors import DivergedError, require_memory
+from mechrl.core.inputs import Inputs, as_tensor
+from mechrl.core.output import Output
+from mechrl.core.targets import Target, checked, sites_read_by
+from mechrl.core.tree import Tree
+from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.saliency.result import Saliency
+
+# Values for some sites, by name: "obs", "obs.image", "state[0]" or a hidden site.
+Points = Mapping[str, Shaped[Tensor, "point *site"]]
+
+
+class Question:
+    """Why `target` is what it is, for an agent in each of some situations.
+
+    However the input is changed, the target's `context.baseline` stays the agent's output on the real
+    input. So `chosen_action` follows the action that was chosen, and not each variant's own.
+    """
+
+    def __init__(self, agent: Agent, obs: Any, state: Tree, target: Target) -> None:
+        if not callable(target):
+            raise TypeError(
+                f"target= is a function of the agent's output, but got {target!r}. For one action, "
+                "pass mechrl.targets.action(index)."
+            )
+        self.agent, self.target = agent, target
+        self.inputs = agent.inputs(obs, state)
+        self.episode = getattr(obs, "episode", None)
+        self.leaves: dict[str, Tensor] = {
+            **tree.named_leaves("obs", self.inputs.obs),
+            **tree.named_leaves("state", self.inputs.state),
+        }
+        size = 4 * sum(leaf.numel() for leaf in self.leaves.values())
+        require_memory(2 * size, "This result", "Explain fewer rows at a time: rollout[:1000].")
+        self._measure, self._edit_context = checked(target), agent.context(self.inputs)
+        unchanged = cache(torch.no_grad()(partial(run_in_blocks, agent, self.inputs)))
+        self._target_context = replace(self._edit_context, read_unedited=unchanged)
+        self.rows = self._edit_context.rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def blocks(self) -> Iterator[Int[Tensor, " row"]]:
+        """The rows, in pieces whose activations fit in memory."""
+        return (self.rows[block] for block in row_blocks(self.agent, len(self)))
+
+    def measure(self, output: Output, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
+        """The target, if these rows gave `output`."""
+        return self._measure(output, replace(self._target_context, rows=rows))
+
+    def run(self, points: Points, rows: Int[Tensor, " point"]) -> Output:
+        """These rows, which may repeat, with some sites set to `points`.
+
+        A part of the input is set before the agent's own edits, and a hidden site after them.
+        """
+        given = self.inputs
+
+        def pick(name: str, leaf: Tensor) -> Tensor:
+            return points[name] if name in points else leaf[rows]
+
+        inputs = Inputs(
+            tree.map_named(pick, "obs", given.obs),
+            tree.map_named(pick, "state", given.state),
+            *tree.take((given.mask, given.step, given.episode), rows),
+        )
+        edits = [
+            Edit(site, partial(_instead, x), carry=not self.agent.window)
+            for site, x in points.items()
+            if site not in self.leaves
+        ]
+        if edits and len(rows) > 1 and not self.agent.network.batched:
+            alone = [slice(n, n + 1) for n in range(len(rows))]
+            return Output.concatenate([self.run(tree.take(points, n), rows[n]) for n in alone])
+        agent = self.agent.edited(*edits) if edits else self.agent
+        return agent.run(inputs, sites_read_by(self.target), replace(self._edit_context, rows=rows))
+
+    def at(self, points: Points, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
+        """The target in these rows, with some sites set to `points`."""
+        return self.measure(self.run(points, rows), rows)
+
+    @torch.no_grad()
+    def at_every_row(self, points: Points) -> Float[Tensor, " batch"]:
+        return torch.cat([self.at(tree.take(points, rows), rows) for rows in self.blocks()])
+
+    @cached_property
+    def value(self) -> Float[Tensor, " batch"]:
+        """The target on the real inputs."""
+        return self.at_every_row({})
+
+    @torch.no_grad()
+    def activations(self, site: str, obs: Tree = None) -> Float[Tensor, "batch *site"]:
+        """A site on the real observations, or on others with the same state."""
+        inputs = self.inputs if obs is None else replace(self.inputs, obs=obs)
+        size = 8 * len(self) * self.agent.sites[site].numel()
+        require_memory(size, f"A result at {site!r}", "Explain fewer rows at a time.")
+        outputs = (run_rows(self.agent, inputs, rows, [site]) for rows in self.blocks())
+        return torch.cat([(output.cache or {})[site] for output in outputs])
+
+    def like(self, name: str, given: Any, what: str) -> Tensor:
+        """A number, one row or a batch, or a tree of those, as a batch for the leaf `name`."""
+        leaf, root = self.leaves[name], "obs" if name.startswith("obs") else "state"
+        is_tree = isinstance(given, Mapping) or (name != root and isinstance(given, tuple | list))
+        parts = tree.named_leaves(root, given) if is_tree else {name: given}
+        if name not in parts:
+            raise ValueError(f"{what}= has nothing for {name}. It has {', '.join(parts)}.")
+        values = as_tensor(parts[name]).detach().to(leaf.device, as_float(leaf[:0]).dtype)
+        try:
+            return values.expand(leaf.shape)
+        except RuntimeError as error:
+            raise ValueError(
+                f"{what}= must be a number, one row or a batch that fits {name}, of shape "
+                f"{tuple(leaf.shape)}, but has shape {tuple(values.shape)}."
+            ) from error
+
+    def result(
+        self,
+        method: str,
+        found: Points,
+        *,
+        baseline: Any = None,
+        explained: Float[Tensor, " batch"] | None = None,
+        channels: Literal["sum", "same", "length"] = "sum",
+        **settings: Any,
+    ) -> Saliency:
+        """Attributions by site as a result: to parts of the input, or to one hidden site.
+
+        `baseline` is a number or a few words. `channels` says how a map combines them.
+        """
+        for name, values in found.items():
+            # A sum is finite only if every term is, and is far quicker to test.
+            if not values.sum().isfinite():
+                raise DivergedError(f"The attribution to {name!r} is NaN or infinite.")
+        found = {name: values.detach().cpu() for name, values in found.items()}
+        site = next((name for name in found if name not in self.leaves), None)
+        values, state = (
+            tree.map_named(lambda name, _: found.get(name), root, getattr(self.inputs, root))
+            for root in ("obs", "state")
+        )
+        is_named = baseline is None or isinstance(baseline, str | int | float)
+        about = {
+            "agent": self.agent.name,
+            "method": method,
+            "target": getattr(self.target, "__name__", getattr(self.target, "site", "custom")),
+            "baseline": baseline if is_named else "given",
+            "site": site,
+            "channels": channels,
+        }
+        rest = (self.inputs.obs, self.value, explained, state if tree.leaves(state) else None)
+        return Saliency(
+            values if site is None else found[site],
+            *tree.map_leaves(lambda x: x.detach().cpu(), (*rest, self.episode, self.inputs.step)),
+            settings=about | settings,
+        )
+
+
+def as_float(values: Tensor) -> Tensor:
+    return values if values.is_floating_point() else values.to(torch.get_default_dtype())
+
+
+def _instead(values: Tensor, _: Tensor) -> Tensor:
+    return values
