@@ -9,6 +9,7 @@ from mechrl.core.files import PathLike, Stored
 MODULES = (
     "rollouts.evaluation",
     "rollouts.trial",
+    "counterfactuals",
     "patching",
     "probes.erasure",
     "probes.exemplars",
@@ -21,8 +22,11 @@ MODULES = (
     "probes.sparse_scores",
     "probes.sensitivity",
     "probes.similarity",
+    "sae",
     "saliency",
+    "shapley",
     "steering",
+    "teams",
 )
 
 

@@ -1,0 +1,1 @@
+"""Shapley explanations of behaviour, outcome and prediction."""
