@@ -230,7 +230,7 @@ def _orders(uniform: Float[Tensor, "game sample player+1"]) -> Design:
 
 
 def _neighbourhoods(uniform: Float[Tensor, "game sample player+1"]) -> Design:
-    """A coalition of uniformly random size and its complement, with each one and two players flipped."""
+    """A coalition of uniformly random size and its complement, with each player and pair flipped."""
     drawn = uniform[..., 1:] < uniform[..., :1]
     games, samples, players = drawn.shape
     one, (i, j) = torch.eye(players, dtype=torch.bool), torch.triu_indices(players, players, 1)

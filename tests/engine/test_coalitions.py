@@ -94,7 +94,7 @@ def test_sampled_intervals_cover_the_exact_value_at_their_rate(solve, samples):
 
 def test_too_few_samples_give_standard_errors_but_no_interval():
     found = coalitions.shapley(network_game(5, 8), 5, 8, samples=4)
-    assert (found.errors > 0).all()
+    assert found.errors.mean() > 0.01
     assert found.margins.isnan().all()
 
 
