@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import mechrl
 from mechrl import cli
 
 QUICK = ["--steps", "1000", "--episodes", "3", "--max-steps", "100"]
+NOT_TEXT = r"base64,[\w+/=]+|(?s:<script>.*?</script>)"
 SCRIPT = """
 import torch, mechrl
 from tests.support.environments import Countdown
@@ -38,6 +40,10 @@ def run(monkeypatch, tmp_path):
     return run
 
 
+def timeline_data(page):
+    return json.loads(re.search(r'id="timeline-data".*?>(.*?)</script>', page)[1])
+
+
 def assert_is_a_whole_offline_report(page):
     headings = re.findall(r"<h2.*?>(.*?)</h2>", page)
     assert headings[0] == "Findings"
@@ -47,9 +53,12 @@ def assert_is_a_whole_offline_report(page):
         "What steering does",
     } <= {*headings}
     assert page.count("<svg") == 5
-    assert page.count("data:image/png") == 6
+    timeline = timeline_data(page)
+    assert len(timeline["always"]["pictures"][0][1]) == timeline["steps"] > 5
     assert page.count("data:image/gif") == 1
-    assert not re.search(r"""(src|href)=["']?(?!data:|#)[^"']|<script|\bnan\b""", page)
+    assert not re.search(
+        r"""(src|href)=["']?(?!data:|#)[^"']|\bnan\b""", re.sub(NOT_TEXT, "", page)
+    )
 
 
 @pytest.mark.parametrize(

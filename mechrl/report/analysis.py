@@ -16,7 +16,7 @@ from mechrl.rollouts.rollout import Rollout
 # Later analyses build on what earlier ones found.
 QUICK = {
     "Return": Study.returns,
-    "Frames": Study.draw,
+    "Pictures": Study.draw,
     "Probes": Study.probe,
     "Patching": Study.patch,
     "Steering": Study.steer,
@@ -71,7 +71,7 @@ def analyse(
     title = f"An agent in {env_id}" if agent.name == env_id else f"{agent.name} in {env_id}"
     notes = panels.notes(study.panels, budget.max_steps)
     return Report(
-        title, study.panels, study.frames, notes, study.skipped, _settings(study.rollout, seed)
+        title, study.panels, study.timeline, notes, study.skipped, _settings(study.rollout, seed)
     )
 
 

@@ -9,14 +9,15 @@ from markupsafe import Markup
 from mechrl.core.charts import to_svg
 from mechrl.core.files import PathLike, replacing
 from mechrl.core.result import Result
-from mechrl.report.frames import Frame
+from mechrl.report.timeline import Timeline
 
 
 @dataclass(frozen=True)
 class Panel:
     """A result with the finding that it supports, how to read it, and the code that makes it.
 
-    `video` is a data URI.
+    `video` is a data URI. `extra` follows the chart, and in it a click on an element with
+    `data-row` moves the timeline to that step.
     """
 
     title: str
@@ -25,6 +26,7 @@ class Panel:
     caption: str
     code: str
     video: str = ""
+    extra: Markup = field(default_factory=Markup)
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Report:
 
     title: str
     panels: Sequence[Panel]
-    frames: Sequence[Frame] = ()
+    timeline: Timeline | None = None
     notes: Sequence[str] = ()
     skipped: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, object] = field(default_factory=dict)

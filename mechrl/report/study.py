@@ -12,14 +12,15 @@ from mechrl.core.edits import Steer
 from mechrl.core.errors import NotApplicableError
 from mechrl.probes import ProbeScores
 from mechrl.report import panels
-from mechrl.report.frames import Frame, draw_frames
 from mechrl.report.page import Panel
+from mechrl.report.timeline import timeline_of
 from mechrl.rollouts.concepts import KNOWN_ONLY_AFTERWARDS
 from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.evaluation import evaluate
 from mechrl.rollouts.recording import record
+from mechrl.rollouts.video import pictures_of
 
-FRAMES, PAIRS, MOST_SITES, MOST_FEATURES, MOST_ERASED, MAP_POINTS = 6, 128, 8, 512, 2, 1000
+SHOWN, PAIRS, MOST_SITES, MOST_FEATURES, MOST_ERASED, MAP_POINTS = 200, 128, 8, 512, 2, 1000
 CIRCUIT_STATES, CIRCUIT_SHARE = 256, 0.25
 # Where the agent is: the concepts in which steering shows most plainly.
 OWN_POSITION = ("player_y", "player_x", "cart_position")
@@ -58,7 +59,8 @@ class Study:
             "seed": seed + 1,
         }
         self.panels: list[Panel] = []
-        self.frames: list[Frame] = []
+        self.shown = self.rollout[: min(int((self.rollout.episode == 0).sum()), SHOWN)]
+        self.timeline = timeline_of(agent, env, self.shown)
         self.skipped: dict[str, str] = {}
         self.scores: ProbeScores | None = None
         self.policy_sites = self.sites
@@ -67,9 +69,7 @@ class Study:
         yield panels.returns(evaluate(self.agent, self.env, **self.play), self.play)
 
     def draw(self) -> Iterator[Panel]:
-        last = int((self.rollout.episode == 0).sum()) - 1
-        steps = torch.linspace(0, last, FRAMES + 1)[1:].long().tolist()
-        self.frames = draw_frames(self.agent, self.env, self.seed, steps)
+        self.timeline.pictures = pictures_of(self.agent, self.env, self.shown)
         yield from ()
 
     def probe(self) -> Iterator[Panel]:
@@ -100,7 +100,7 @@ class Study:
         measure = None if concept in KNOWN_ONLY_AFTERWARDS else concept
         curve = steering.sweep(self.agent, direction, self.env, measure=measure, **self.play)
         panel = panels.steering(curve, concept, self.play)
-        if self.frames and not curve.diverged[0, -1]:
+        if self.timeline.pictures and not curve.diverged[0, -1]:
             steered = self.agent.edited(Steer(direction, strength=float(curve.strengths[-1])))
             video = steering.preview(self.agent, steered, self.env, seed=self.play["seed"])
             panel = replace(panel, video=video.data_uri)
