@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.actions import Act, Actions
-from mechrl.core.edits import Condition, Edit, Rows
+from mechrl.core.edits import Condition, Edit, Rows, Splice
 from mechrl.core.inputs import Context, Inputs, as_tensor, conform
 from mechrl.core.network import Network, Visitor
 from mechrl.core.output import Output
@@ -104,6 +104,10 @@ class Agent:
         """A new agent that makes these edits at every step. At one site they apply in order."""
         groups = [each.edits_for(self) if isinstance(each, EditSet) else [each] for each in given]
         edits = [edit for group in groups for edit in group]
+        for at, edit in enumerate(edits):
+            if isinstance(edit, Splice) and edit.detour not in self.network.detours.values():
+                return self.edited(*edits[:at])._with_sites_of(edit).edited(*edits[at:])
+        edits = [edit for edit in edits if not (isinstance(edit, Splice) and edit.keeps_error)]
         for edit in edits:
             if not isinstance(edit, Edit):
                 raise TypeError(f"edited() takes edits such as mechrl.Steer, but got {edit!r}.")
@@ -119,6 +123,16 @@ class Agent:
                 f"{len(agent._reapplied)}. Merge those at one site into one."
             )
         return agent
+
+    def _with_sites_of(self, splice: Splice) -> "Agent":
+        network = self.network.with_detour(splice.detour)
+        taken = {self.sites.info(splice.detour.target).name, *splice.detour.names}
+        if earlier := [edit for edit in self.edits if self.sites.info(edit.site.name).name in taken]:
+            raise ValueError(
+                f"A splice comes before every edit at its site, but this agent has {earlier}. "
+                "Splice agent.unedited(), and make the edits after that."
+            )
+        return replace(self, network=network)
 
     def _is_reapplied(self, edit: Edit) -> bool:
         """An edit of the observation or the state is stored in the window as it is."""

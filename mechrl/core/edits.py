@@ -9,6 +9,7 @@ from jaxtyping import Bool, Shaped
 from torch import Tensor
 
 from mechrl.core import tree
+from mechrl.core.detour import Detour
 from mechrl.core.direction import Direction
 from mechrl.core.inputs import Context, as_tensor, wants_second_argument
 from mechrl.core.sites import Site, SiteInfo, as_site
@@ -230,6 +231,21 @@ class Patch(Edit):
                 "To patch any batch, or to play, give it one row."
             )
         return _like(source[context.rows.to(source.device)], part)
+
+
+class Splice(Ablate):
+    """Route a site through a dictionary, whose features and error become sites of the agent.
+
+    Made by `sae.splice()`. With the `error` kept the agent is unchanged; without it, this edit
+    holds the error at zero.
+    """
+
+    def __init__(self, detour: Detour, *, error: bool, carry: bool, when: When) -> None:
+        super().__init__(detour.names.error, carry=carry, when=when)
+        self.detour, self.keeps_error = detour, error
+
+    def __repr__(self) -> str:
+        return f"Splice({self.detour.target!r}, error={self.keeps_error}, carry={self.carry})"
 
 
 def _like(values: Tensor, part: Tensor) -> Tensor:

@@ -1,16 +1,15 @@
 """A surveyed module that can be run with a function at any of its sites."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeAlias
 
 import torch
-from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from mechrl.core import tree
 from mechrl.core.convention import learn_convention
+from mechrl.core.detour import Detour, Visitor
 from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
 from mechrl.core.sites import Place, SiteInfo
@@ -19,7 +18,7 @@ from mechrl.core.survey import RECURRENT_KINDS, survey
 from mechrl.core.tap import Tap
 from mechrl.core.tree import Tree
 
-Visitor: TypeAlias = Callable[[Shaped[Tensor, "batch *site"]], Shaped[Tensor, "batch *site"]]
+__all__ = ["Network", "Visitor"]
 
 
 class Network:
@@ -32,6 +31,7 @@ class Network:
         self.step, self.batched = learn_convention(step, example)
         self.example = example
         self.sites = survey(self.step, example, self.batched)
+        self.detours: dict[str, Detour] = {}
         self._row_shapes = self._find_row_shapes()
         self._is_memory: dict[str, bool] = {}
 
@@ -56,6 +56,8 @@ class Network:
         return Output(**parts)
 
     def _run(self, obs: Tree, state: Tree, visitors: Mapping[str, Visitor], batch: int) -> Output:
+        for detour in reversed(self.detours.values()):
+            visitors = detour.reroute(visitors, self.sites)
         infos = [self.sites.info(name) for name in visitors]
         wanted = {info.place: (info, fn) for info, fn in zip(infos, visitors.values(), strict=True)}
 
@@ -95,6 +97,7 @@ class Network:
 
     def is_memory(self, name: str) -> bool:
         """Whether the site is part of a recurrent layer, or is stored as it is in the next state."""
+        name = next((each.target for each in self.detours.values() if name in each.names), name)
         if name not in self._is_memory:
             info = self.sites.info(name)
             self._is_memory[name] = (
@@ -135,6 +138,20 @@ class Network:
                     ):
                         layer.bias.zero_()
         return self.with_weights(weights)
+
+    def with_detour(self, detour: Detour) -> "Network":
+        """The network with a detour's sites, in place of any earlier detour of that name."""
+        if detour.name not in self.detours and any(name in self.sites for name in detour.names):
+            raise ValueError(
+                f"The agent has a site of its own named {' or '.join(detour.names)}. Give the "
+                "splice another name=."
+            )
+        other = copy.copy(self)
+        other.detours = {name: x for name, x in self.detours.items() if name != detour.name}
+        other.detours[detour.name] = detour
+        target = self.sites.info(detour.target).name
+        other.sites = self.sites.with_inserted(detour.infos(self.sites), before=target)
+        return other
 
     def with_weights(self, weights: Mapping[str, Tensor]) -> "Network":
         other = copy.copy(self)

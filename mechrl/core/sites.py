@@ -1,6 +1,6 @@
 """Named places in a network, and the catalogue of those that an agent has."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -121,6 +121,13 @@ class Sites(Mapping[str, torch.Size]):
             return self._infos[base + at + call]
         raise UnknownNameError("site", name, self, self._why_missing(base))
 
+    def with_inserted(self, infos: Sequence[SiteInfo], before: str) -> "Sites":
+        """These sites, with others ahead of the one named. They replace any of the same names."""
+        names = {info.name for info in infos}
+        kept = [info for info in self._infos.values() if info.name not in names]
+        at = [info.name for info in kept].index(before)
+        return Sites([*kept[:at], *infos, *kept[at:]], self.layers, self._aliases, self._silent)
+
     def _why_missing(self, base: str) -> str:
         parts = [name for name in self if name.startswith((f"{base}@", f"{base}["))]
         if parts:
@@ -130,6 +137,8 @@ class Sites(Mapping[str, torch.Size]):
                 f"The module {base!r} exists but never fires with a batch of rows: the step "
                 "skips it, or calls its .forward() directly. Use a site that follows it."
             )
+        if base.endswith((".features", ".error")) and base.rpartition(".")[0] in self._infos:
+            return "An SAE's features are sites of agent.edited(sae.splice())."
         return "agent.sites lists them all."
 
     def __getitem__(self, name: str) -> torch.Size:
