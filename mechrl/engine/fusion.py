@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechrl.engine.graph import Graph, Node, Ref
-from mechrl.engine.kernels import linear_with
+from mechrl.engine.kernels import linear, linear_with
 from mechrl.engine.sparse import ELEMENTWISE, RESHAPES
 
 MAKE_NEW_TENSORS = ("conv2d", "linear")
@@ -37,7 +37,7 @@ def faster_nodes(
         if node.name == "relu" and is_scratch(node.reads[0]):
             faster[index] = replace(node, fn=torch.relu_, args=(Ref(node.reads[0]),), kwargs={})
         elif node.name == "linear" and (source := _flattened_map(graph, node)) is not None:
-            fn = prepared.setdefault(index, _LinearOfMap(*node.args[1:]))
+            fn = prepared.setdefault(index, LinearOfMap(*node.args[1:]))
             faster[index] = replace(node, fn=fn, args=(Ref(source),))
     for index, token in _one_token_wanted(graph, order, uses).items():
         node = faster.get(index, graph.nodes[index])
@@ -106,11 +106,11 @@ def _on_one_token(node: Node, token: int) -> Node:
     return replace(node, fn=run)
 
 
-def _flattened_map(graph: Graph, linear: Node) -> int | None:
+def _flattened_map(graph: Graph, layer: Node) -> int | None:
     """The feature map that a linear layer with fixed weights reads, if that is what it reads."""
-    if len(linear.reads) != 1 or linear.args[0] != Ref(linear.reads[0]) or linear.kwargs:
+    if len(layer.reads) != 1 or layer.args[0] != Ref(layer.reads[0]) or layer.kwargs:
         return None
-    flatten = graph.nodes[linear.reads[0]]
+    flatten = graph.nodes[layer.reads[0]]
     if flatten.name not in RESHAPES or len(flatten.reads) != 1:
         return None
     layouts = graph.nodes[flatten.reads[0]].layout, flatten.layout
@@ -118,15 +118,24 @@ def _flattened_map(graph: Graph, linear: Node) -> int | None:
     return flatten.reads[0] if ranks == [4, 2] else None
 
 
-class _LinearOfMap:
+class LinearOfMap:
     """Reorders the weights once, so that each channels-last map need not be reordered to flatten."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._for_channels = cache(partial(self._prepare, weight, bias))
-
-    @staticmethod
-    def _prepare(weight: Tensor, bias: Tensor | None, channels: int) -> Any:
-        return linear_with(weight.unflatten(1, (channels, -1)).mT.flatten(1), bias)
+        self._reordered = reordered = cache(partial(_channels_last, weight))
+        self._for_channels = cache(lambda channels: linear_with(reordered(channels), bias))
 
     def __call__(self, maps: Float[Tensor, "batch channel y x"]) -> Float[Tensor, "batch output"]:
         return self._for_channels(maps.shape[1])(maps.permute(0, 2, 3, 1).flatten(1))
+
+    def of_box(
+        self, delta: Float[Tensor, "batch channel y x"], ys: slice, xs: slice, height: int
+    ) -> Float[Tensor, "batch output"]:
+        """What a change within one box of the map adds to the outputs."""
+        channels = delta.shape[1]
+        weight = self._reordered(channels).unflatten(1, (height, -1, channels))[:, ys, xs]
+        return linear(delta.permute(0, 2, 3, 1).flatten(1), weight.flatten(1).contiguous())
+
+
+def _channels_last(weight: Tensor, channels: int) -> Tensor:
+    return weight.detach().unflatten(1, (channels, -1)).mT.flatten(1)

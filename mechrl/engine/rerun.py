@@ -1,31 +1,35 @@
 """Running only what is downstream of a change."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from jaxtyping import Int
 from torch import Tensor
 
 from mechrl.core.output import Output
-from mechrl.engine.fusion import faster_nodes
+from mechrl.engine.fusion import LinearOfMap, faster_nodes
 from mechrl.engine.graph import Graph, Node, Ref, SiteEdits, bind
+from mechrl.engine.regions import Region, follow_region
 from mechrl.engine.sparse import RESHAPES, Sparse, follow
+
+# A value that is held as its difference from the baseline.
+Change: TypeAlias = Sparse | Region
 
 
 class Rerun:
-    """The part of a graph between one site and the outputs, over a baseline run's values."""
+    """The part of a graph between one node and the outputs, over a baseline run's values."""
 
     def __init__(
         self,
         graph: Graph,
         baseline: Mapping[int, Any],
         batch: int,
-        site: str,
+        start: int,
         read: Sequence[str],
         prepared: dict[int, Any],
     ) -> None:
         self.graph, self.baseline, self.batch, self.read = graph, baseline, batch, read
-        self.start = graph.sites[site]
+        self.start = start
         self.affected = graph.downstream(self.start)
         ends = [*graph.output_nodes, *(graph.sites[name] for name in read)]
         self.order = graph.upstream(ends, known={self.start, *baseline.keys() - self.affected})
@@ -39,14 +43,14 @@ class Rerun:
         return max(layout.row_size for layout in layouts if layout is not None)
 
     def run(
-        self, changed: Sparse | Tensor, rows: Int[Tensor, " variant"], edits: SiteEdits
+        self, changed: Change | Tensor, rows: Int[Tensor, " variant"], edits: SiteEdits
     ) -> Output:
-        """The outputs when the site is `changed`. `edits` apply to sites after it."""
-        sparse: dict[int, Sparse] = {}
+        """The outputs when the first node is `changed`. `edits` apply to sites after it."""
+        sparse: dict[int, Change] = {}
         values = _Values(self, sparse, rows)
 
         def keep(index: int, value: Any) -> None:
-            (sparse if isinstance(value, Sparse) else values)[index] = value
+            (sparse if isinstance(value, Change) else values)[index] = value
 
         keep(self.start, changed)
         for index in self.order:
@@ -61,16 +65,28 @@ class Rerun:
                 values.pop(finished, None)
         return self.graph.read_output(values.__getitem__, self.read)
 
-    def _follow(self, index: int, node: Node, sparse: Mapping[int, Sparse]) -> Any:
+    def _follow(self, index: int, node: Node, sparse: Mapping[int, Change]) -> Any:
+        if isinstance(sparse.get(self.start), Region):
+            return self._follow_region(index, self.faster.get(index, node), sparse)
         changed = [read for read in node.reads if read in self.affected]
-        if len(changed) != 1 or changed[0] not in sparse or node.args[:1] != (Ref(changed[0]),):
+        if len(changed) != 1 or node.args[:1] != (Ref(changed[0]),):
+            return None
+        if not isinstance(change := sparse.get(changed[0]), Sparse):
             return None
         # Only a sum may have another argument with rows, since its rule does not read it.
         has_rows = [read for read in node.reads if self.graph.nodes[read].layout is not None]
         if len(has_rows) > 1 and node.name != "add":
             return None
         args, kwargs = bind((node.args[1:], node.kwargs), self.baseline, self.batch)
-        return follow(node, sparse[changed[0]], args, kwargs, self.baseline[index])
+        return follow(node, change, args, kwargs, self.baseline[index])
+
+    def _follow_region(self, index: int, node: Node, sparse: Mapping[int, Change]) -> Any:
+        reads = [node.args[0].node] if isinstance(node.fn, LinearOfMap) else node.reads
+        varying = {x for x in reads if x in self.affected or self.graph.nodes[x].layout is not None}
+        regions = {x: change for x in varying if isinstance(change := sparse.get(x), Region)}
+        if not regions or len(regions) < len(varying):
+            return None
+        return follow_region(node, regions, self.baseline, self.baseline[index])
 
 
 def _last_readers(graph: Graph, order: Sequence[int], ends: Sequence[int]) -> dict[int, list[int]]:
@@ -89,7 +105,7 @@ def _last_readers(graph: Graph, order: Sequence[int], ends: Sequence[int]) -> di
 class _Values(dict[int, Any]):
     """Dense values for a batch of variants, made when a node first asks for them."""
 
-    def __init__(self, rerun: Rerun, sparse: Mapping[int, Sparse], rows: Tensor) -> None:
+    def __init__(self, rerun: Rerun, sparse: Mapping[int, Change], rows: Tensor) -> None:
         self.rerun, self.sparse, self.rows = rerun, sparse, rows
 
     def __missing__(self, index: int) -> Any:

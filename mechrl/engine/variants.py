@@ -19,8 +19,8 @@ from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.engine.blocks import row_blocks, run_in_blocks
 from mechrl.engine.capture import recall_or_capture
 from mechrl.engine.changes import Changes, Entries, Replacements
-from mechrl.engine.graph import SiteEdits
-from mechrl.engine.rerun import Rerun
+from mechrl.engine.graph import Graph, SiteEdits
+from mechrl.engine.rerun import Change, Rerun
 
 # Entries in one tensor of a batch of variants: small enough to stay in a processor's cache, or large
 # enough to fill a GPU.
@@ -69,7 +69,7 @@ class Block:
     """Some `rows` of the batch, with their `activations` and the target `before` any change."""
 
     @torch.no_grad()
-    def __init__(self, variants: Variants, rows: slice) -> None:
+    def __init__(self, variants: Variants, rows: slice | Tensor) -> None:
         self.variants, self.agent, self.rows = variants, variants.agent, rows
         self.inputs = variants.inputs[rows]
         self._source_rows = variants.edit_context.rows[rows]
@@ -83,18 +83,18 @@ class Block:
             self.output = self._complete(raw, self._every_row)
             ends = self._every_row[[0, -1]]
             hooked = self.agent.run(self.inputs[ends], (), self._edit_context(ends))
-            if not _agree(replace(self.output, cache=None)[ends], hooked):
+            if not agree(replace(self.output, cache=None)[ends], hooked):
                 self._graph = None
         if self._graph is None:
             sites = [*variants.sites, *variants.read]
             self.output = self.agent.run(self.inputs, sites, self._edit_context(self._every_row))
         self.activations = self.output.cache or {}
-        self.before = self._measure(self.output, self._every_row)
+        self.before = self.measure(self.output, self._every_row)
 
     @torch.no_grad()
     def effect_of(self, output: Output) -> Float[Tensor, " batch"]:
         """The change in the target if these rows gave `output`."""
-        return self._measure(output, self._every_row) - self.before
+        return self.measure(output, self._every_row) - self.before
 
     @torch.no_grad()
     def replace_each(
@@ -108,7 +108,7 @@ class Block:
             run, size = self._runner(replacements[spread_out])
             for start in range(0, len(replacements), size):
                 chunk = replacements[start : start + size]
-                after = self._measure(run(chunk), chunk.rows)
+                after = self.measure(run(chunk), chunk.rows)
                 effects[chunk.rows, chunk.parts] = after - self.before[chunk.rows]
         if not effects.isfinite().all() or not self.before.isfinite().all():
             raise DivergedError(
@@ -120,15 +120,29 @@ class Block:
         """The fastest way to run variants like `sample` that is right on it, and its batch size."""
         budget = CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
         if self._graph is not None:
-            read = list(self.variants.read.values())
-            rerun = Rerun(
-                self._graph, self._values, len(self.inputs), sample.site, read, self._prepared
-            )
+            rerun = self._rerun(self._graph, sample.site)
             run = partial(self._on_graph, rerun)
-            if _agree(run(sample), self._on_hooks(sample)):
+            if agree(run(sample), self._on_hooks(sample)):
                 return run, max(budget // rerun.widest_row, 2)
         widest = max(shape.numel() for shape in self.agent.sites.values())
         return self._on_hooks, max(budget // widest, 1) if self.agent.network.batched else 1
+
+    def on_graph(self, site: str) -> Callable[[Change | Tensor, Tensor], Output] | None:
+        """`run(changed, rows)` for changes at `site`, where there is a graph. Check it on a sample."""
+        if self._graph is None:
+            return None
+        rerun = self._rerun(self._graph, site)
+        return lambda changed, rows: self._complete(
+            rerun.run(changed, rows, self._edits(rows)), rows
+        )
+
+    def on_inputs(self, inputs: Inputs, rows: Int[Tensor, " variant"]) -> Output:
+        """A full pass on inputs that stand for these rows of the block."""
+        return self.agent.run(inputs, list(self.variants.read), self._edit_context(rows))
+
+    def _rerun(self, graph: Graph, site: str) -> Rerun:
+        read = list(self.variants.read.values())
+        return Rerun(graph, self._values, len(self.inputs), graph.sites[site], read, self._prepared)
 
     def _on_hooks(self, changes: Changes) -> Output:
         edit = Edit(changes.site, changes.written_into, carry=self.variants.carry)
@@ -165,12 +179,13 @@ class Block:
     def _edit_context(self, rows: Int[Tensor, " variant"]) -> Context:
         return replace(self.variants.edit_context, rows=self._source_rows[rows])
 
-    def _measure(self, output: Output, rows: Int[Tensor, " variant"]) -> Float[Tensor, " variant"]:
+    def measure(self, output: Output, rows: Int[Tensor, " variant"]) -> Float[Tensor, " variant"]:
+        """The target, if these rows of the block gave `output`."""
         context = replace(self.variants.target_context, rows=self._source_rows[rows])
         return self.variants.measure(output, context)
 
 
-def _agree(fast: Output, hooked: Output) -> bool:
+def agree(fast: Output, hooked: Output) -> bool:
     """Equal up to rounding. An action is left out where rounding could break a tie."""
     parts = [replace(x, action=None) if x.scores is not None else x for x in (fast, hooked)]
     pairs = zip(*(tree.leaves(output.parts()) for output in parts), strict=True)

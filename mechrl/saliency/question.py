@@ -40,10 +40,8 @@ class Question:
         self.agent, self.target = agent, target
         self.inputs = agent.inputs(obs, state)
         self.episode = getattr(obs, "episode", None)
-        self.leaves: dict[str, Tensor] = {
-            **tree.named_leaves("obs", self.inputs.obs),
-            **tree.named_leaves("state", self.inputs.state),
-        }
+        self.obs_parts: dict[str, Tensor] = tree.named_leaves("obs", self.inputs.obs)
+        self.leaves = self.obs_parts | tree.named_leaves("state", self.inputs.state)
         size = 4 * sum(leaf.numel() for leaf in self.leaves.values())
         require_memory(2 * size, "This result", "Explain fewer rows at a time: rollout[:1000].")
         self._measure, self._edit_context = checked(target), agent.context(self.inputs)
@@ -118,6 +116,8 @@ class Question:
         if name not in parts:
             raise ValueError(f"{what}= has nothing for {name}. It has {', '.join(parts)}.")
         values = as_tensor(parts[name]).detach().to(leaf.device, as_float(leaf[:0]).dtype)
+        if not values.isfinite().all():
+            raise ValueError(f"{what}= holds a NaN or an infinity.")
         try:
             return values.expand(leaf.shape)
         except RuntimeError as error:

@@ -1,6 +1,7 @@
 """The result of every saliency method."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,10 +9,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechrl.core import tree
-from mechrl.core.errors import UnknownNameError
 from mechrl.core.result import Result
 from mechrl.core.tree import Tree
-from mechrl.saliency.layout import Axes, as_planes, picture_axes
+from mechrl.saliency.layout import Axes, as_planes, part_named, picture_axes
 
 if TYPE_CHECKING:
     import altair as alt
@@ -31,6 +31,8 @@ class Saliency(Result):
         target: The target in each row.
         explained: What each row's attributions should add up to, where the method claims that.
         state: The attribution to the recurrent state, where the method gives one.
+        objects: Each object's score, from object masking.
+        checks: What else the method measured in each row, such as the target under a learned mask.
     """
 
     values: Tree
@@ -40,6 +42,8 @@ class Saliency(Result):
     state: Tree = None
     episode: Int[Tensor, " batch"] | None = None
     step: Int[Tensor, " batch"] | None = None
+    objects: Mapping[str, Float[Tensor, " batch"]] = field(default_factory=dict, kw_only=True)
+    checks: Mapping[str, Float[Tensor, " batch"]] = field(default_factory=dict, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.target)
@@ -70,12 +74,7 @@ class Saliency(Result):
 
     def part(self, name: str | None = None) -> str:
         """The full name of a part. The default is the largest."""
-        parts = self.parts
-        if name is None:
-            return max(parts, key=lambda each: parts[each].numel())
-        if name not in parts and f"obs.{name}" not in parts:
-            raise UnknownNameError("part", name, parts)
-        return name if name in parts else f"obs.{name}"
+        return part_named(name, self.parts)
 
     def axes(self, part: str | None = None) -> Axes | None:
         """The axes of a row that run down and across a part's picture."""
@@ -105,6 +104,8 @@ class Saliency(Result):
             "total": self.total,
             "explained": self.explained,
             "error": self.error,
+            **self.checks,
+            **{f"object {name}": scores for name, scores in self.objects.items()},
         }
         return pd.DataFrame({name: x.numpy() for name, x in columns.items() if x is not None})
 

@@ -1,0 +1,175 @@
+"""Scoring many masked copies of a batch of observations.
+
+Masks that lie close together run as one batch, in which only their box is recomputed.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+from torch.nn import functional
+
+from mechrl.core import tree
+from mechrl.core.errors import DivergedError
+from mechrl.core.output import Output
+from mechrl.engine.blocks import row_blocks
+from mechrl.engine.masks import Masks
+from mechrl.engine.regions import Region, whole_box
+from mechrl.engine.variants import CHUNK_ENTRIES, Block, Variants, agree
+
+# How many times more variants run at once when only a small box of each is computed.
+MOST_GAIN = 8
+
+Axes: TypeAlias = tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Canvas:
+    """The part of an observation that is masked, and what shows where it is.
+
+    `axes` run down and across a row's picture. Without them, the row is one line. `fill` gives the
+    replacement for some rows. With `whole`, masked copies keep the part's integer type.
+    """
+
+    site: str
+    axes: Axes | None
+    fill: Callable[[slice], Shaped[Tensor, "row *site"]]
+    whole: bool = False
+
+    def upright(self, rows: Shaped[Tensor, "row *site"]) -> Shaped[Tensor, "row y x *plane"]:
+        if self.axes is None:
+            return rows.reshape(len(rows), 1, -1)
+        return rows.movedim((self.axes[0] + 1, self.axes[1] + 1), (1, 2))
+
+
+@torch.no_grad()
+def masked_effects(variants: Variants, canvas: Canvas, masks: Masks) -> Float[Tensor, "batch mask"]:
+    """The change in the target when each mask blends each row with its fill."""
+    agent, batch, boxes = variants.agent, len(variants.inputs), masks.boxes
+    leaf = tree.named_leaves("obs", variants.inputs.obs)[canvas.site]
+    area = canvas.upright(leaf[:1]).shape[1:3].numel()
+    widest = max(shape.numel() for shape in agent.sites.values())
+    dense = max(CHUNK_ENTRIES.get(agent.device.type, CHUNK_ENTRIES["cpu"]) // widest, 1)
+
+    def room(box_area: int) -> int:
+        """How many variants run at once."""
+        return int(dense * min(area / max(box_area, 1), MOST_GAIN))
+
+    usual = int((boxes[:, 2:] - boxes[:, :2]).prod(1).median())
+    most = min(room(usual), next(row_blocks(agent, batch)).stop)
+    size = -(
+        -batch // -(-batch // most)
+    )  # Equal blocks, so that the last is not left with few rows.
+    effects = torch.zeros(batch, len(boxes), device=agent.device)
+    for start in range(0, batch, size):
+        rows = slice(start, min(start + size, batch))
+        _Sheet(variants, canvas, masks, rows).score(room, effects[rows])
+    if not effects.isfinite().all():
+        raise DivergedError(
+            f"The target is NaN or infinite, with or without a mask on {canvas.site}."
+        )
+    return effects
+
+
+class _Sheet:
+    """Some rows, ready to be masked."""
+
+    def __init__(self, variants: Variants, canvas: Canvas, masks: Masks, rows: slice) -> None:
+        self.canvas, self.masks, self.rows = canvas, masks, rows
+        self.count = rows.stop - rows.start
+        # A graph is never run on one row, so a single one is held twice.
+        self.block = Block(variants, rows if self.count > 1 else torch.tensor([rows.start] * 2))
+        self.leaf = tree.named_leaves("obs", self.block.inputs.obs)[canvas.site][: self.count]
+        fill = canvas.fill(rows)
+        self.own = canvas.upright(self.leaf).to(fill.dtype).contiguous()
+        self.change = (canvas.upright(fill) - self.own).contiguous()
+        # The agent's own edits of the observation come after a mask, and before the graph's changes.
+        is_plain = canvas.site not in variants.edits and not canvas.whole
+        self.on_graph = self.block.on_graph(canvas.site) if is_plain else None
+
+    def score(self, room: Callable[[int], int], effects: Float[Tensor, "row mask"]) -> None:
+        boxes, matters = self.masks.boxes, self._matters()
+        wanted = matters.any(0).nonzero().flatten().cpu()
+        if not len(wanted):
+            return
+        if self.on_graph is not None:
+            sample = wanted[len(wanted) // 2].repeat(2)
+            if not agree(self._run(sample, 1), self._on_hooks(sample, 1)):
+                self.on_graph = None
+        limit = room if self.on_graph is not None else lambda _: room(self.own.numel())
+        for group in _neighbours(boxes, wanted, lambda area: limit(area) // self.count):
+            rows = torch.arange(self.count, device=effects.device).repeat(len(group))
+            after = self.block.measure(self._run(group, self.count), rows)
+            effects[:, group] = after.view(-1, self.count).T.to(effects)
+        effects.sub_(self.block.before[: self.count, None]).mul_(matters)
+
+    def _matters(self) -> Bool[Tensor, "row mask"]:
+        """Whether anything in a mask's box differs from the fill."""
+        differs = (self.change != 0).reshape(*self.change.shape[:3], -1).any(3)
+        counts = functional.pad(differs.cumsum(1, dtype=torch.int).cumsum(2), (1, 0, 1, 0))
+        top, left, bottom, right = self.masks.boxes.unbind(1)
+        inside = counts[:, bottom, right] - counts[:, top, right] - counts[:, bottom, left]
+        return inside + counts[:, top, left] > 0
+
+    def _run(self, group: Int[Tensor, " mask"], count: int) -> Output:
+        """The first `count` rows under each mask in turn."""
+        if self.on_graph is None or len(group) * count == 1:
+            return self._on_hooks(group, count)
+        rows = torch.arange(count, device=self.own.device).repeat(len(group))
+        return self.on_graph(self._masked(group, count, _around(self.masks.boxes[group])), rows)
+
+    def _on_hooks(self, group: Int[Tensor, " mask"], count: int) -> Output:
+        masked = self._masked(group, count, (0, 0, *self.own.shape[1:3]))
+        assert isinstance(masked, Tensor)
+        masked = (masked.round().to(self.leaf.dtype) if self.canvas.whole else masked).contiguous()
+        rows = torch.arange(count, device=self.own.device).repeat(len(group))
+
+        def pick(name: str, leaf: Tensor) -> Tensor:
+            return masked if name == self.canvas.site else leaf[rows]
+
+        given = self.block.inputs
+        inputs = replace(replace(given, obs=None)[rows], obs=tree.map_named(pick, "obs", given.obs))
+        return self.block.on_inputs(inputs, rows)
+
+    def _masked(self, group: Tensor, count: int, box: tuple[int, ...]) -> Region | Tensor:
+        axes, rows = self.canvas.axes, slice(self.rows.start, self.rows.start + count)
+        box = box if axes else (0, 0, *self.own.shape[1:3])
+        ys, xs = slice(box[0], box[2]), slice(box[1], box[3])
+        change = self.change[:count, ys, xs]
+        weights = self.masks.crop(group, rows, ys, xs).to(change)
+        # Repeated for each plane, since broadcasting along a short last axis is slow.
+        weights = weights.view(*weights.shape, *[1] * (change.ndim - 3))
+        weights = weights.expand(-1, -1, *change.shape[1:]).contiguous()
+        if change.shape[1:] == self.own.shape[1:]:
+            return self._as_given(torch.addcmul(self.own[:count], weights, change).flatten(0, 1))
+        spans = dict(enumerate(whole_box(self.leaf))) | dict(zip(axes or (), (ys, xs), strict=True))
+        delta = self._as_given((weights * change).flatten(0, 1))
+        return Region(self._as_given(self.own[:count]), tuple(spans.values()), delta)
+
+    def _as_given(self, upright: Tensor) -> Tensor:
+        axes = self.canvas.axes
+        if axes is None:
+            return upright.reshape(-1, *self.leaf.shape[1:])
+        return upright.movedim((1, 2), (axes[0] + 1, axes[1] + 1))
+
+
+def _around(boxes: Int[Tensor, "mask 4"]) -> tuple[int, ...]:
+    return (*boxes[:, :2].amin(0).tolist(), *boxes[:, 2:].amax(0).tolist())
+
+
+def _neighbours(
+    boxes: Int[Tensor, "mask 4"], masks: Int[Tensor, " mask"], most: Callable[[int], int]
+) -> Iterator[Int[Tensor, " mask"]]:
+    """The masks in compact groups, halved until `most(area)` of them share a box of that area."""
+    own = boxes[masks]
+    top, left, bottom, right = _around(own)
+    if len(masks) <= max(most((bottom - top) * (right - left)), 1):
+        yield masks
+        return
+    centres = own[:, :2] + own[:, 2:]
+    along = centres[:, (centres.amax(0) - centres.amin(0)).argmax()]
+    for half in masks[along.argsort(stable=True)].chunk(2):
+        yield from _neighbours(boxes, half, most)

@@ -1,0 +1,205 @@
+"""Following a change to one box of a picture through the graph, without touching the rest of it.
+
+The box grows with each layer's receptive field. Linear layers see only the change, and the first
+one that reads the whole map needs only the box's share of its weights.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.modules.utils import _pair
+
+from mechrl.engine.fusion import LinearOfMap
+from mechrl.engine.graph import Node, Ref, bind
+from mechrl.engine.kernels import conv2d
+from mechrl.engine.sparse import COPIES, ELEMENTWISE, RESHAPES
+
+# A slice, with both of its ends, for each axis of a row.
+Box: TypeAlias = tuple[slice, ...]
+
+CASTS = {"to", "float", "type", "type_as"}
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Copies of the rows of `base`, in order and several times over, with `delta` added in `box`."""
+
+    base: Tensor
+    box: Box
+    delta: Float[Tensor, "variant *box"]
+
+    def delta_in(self, box: Box) -> Float[Tensor, "variant *box"]:
+        """The change within another box, which may reach outside the picture."""
+        if box == self.box:
+            return self.delta
+        is_last = self.delta.ndim == 4 and self.delta.stride(1) == 1
+        wider = torch.empty(
+            (len(self.delta), *(span.stop - span.start for span in box)),
+            dtype=self.delta.dtype,
+            device=self.delta.device,
+            memory_format=torch.channels_last if is_last else torch.contiguous_format,
+        ).zero_()
+        wider[:, *_shared(self.box, box)] = self.delta[:, *_shared(box, self.box)]
+        return wider
+
+    def values_in(self, box: Box) -> Float[Tensor, "variant *box"]:
+        return (self._by_copy(self.delta_in(box)) + self.base[:, *box]).flatten(0, 1)
+
+    def dense(self) -> Tensor:
+        return self.values_in(whole_box(self.base))
+
+    def of(self, values: Tensor, base: Tensor, box: Box) -> "Region":
+        """The region of a later value that has `values` in `box`."""
+        return Region(base, box, (self._by_copy(values) - base[:, *box]).flatten(0, 1))
+
+    def _by_copy(self, values: Tensor) -> Tensor:
+        return values.unflatten(0, (-1, len(self.base)))
+
+
+def whole_box(rows: Tensor) -> Box:
+    return tuple(slice(0, size) for size in rows.shape[1:])
+
+
+def _shared(other: Box, box: Box) -> Box:
+    """The part of `box` that `other` covers, counted from its own corner."""
+    return tuple(
+        slice(max(theirs.start - own.start, 0), max(theirs.stop - own.start, 0))
+        for theirs, own in zip(other, box, strict=True)
+    )
+
+
+def follow_region(
+    node: Node, regions: Mapping[int, Region], baseline: Mapping[int, Any], base: Any
+) -> Region | Tensor | None:
+    """A node's value when the arguments with rows are `regions`; None if they must be made dense.
+
+    `base` is the node's value without the change.
+    """
+    if node.layout is None or not node.layout.batch_first:
+        return None
+    if not isinstance(node.args[0], Ref) or node.args[0].node not in regions:
+        return None
+    change = regions[node.args[0].node]
+    args, kwargs = bind((node.args[1:], node.kwargs), {**baseline, **regions}, len(base))
+    base = base[: len(change.base)]
+    if isinstance(node.fn, LinearOfMap):
+        return _through_linear(node.fn, change, base)
+    is_float = base.dtype == change.delta.dtype
+    if node.name in ELEMENTWISE | {"batch_norm", "rsub"} and is_float:
+        return _entry_by_entry(node, change, base, args, kwargs)
+    if node.name in RESHAPES | COPIES or (node.name in CASTS and is_float):
+        return Region(base, change.box, change.delta) if base.shape == change.base.shape else None
+    if node.name in RULES and len(regions) == 1 and base.ndim == change.base.ndim == 4:
+        return RULES[node.name](change, base, *args, **kwargs)
+    return None
+
+
+def _entry_by_entry(
+    node: Node, change: Region, base: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Region | None:
+    others = [x for x in args if isinstance(x, Region)]
+    if any(each.base.shape != base.shape for each in (change, *others)):
+        return None
+    if any(isinstance(x, Region) for x in kwargs.values()):
+        return None
+    if node.name in ("add", "sub") and not others:
+        return Region(base, change.box, change.delta)
+    if any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+        if node.name in ("mul", "div", "truediv") and not kwargs:
+            factor = args[0].expand(1, *base.shape[1:])[:, *change.box]
+            return Region(base, change.box, node.fn(change.delta, factor))
+        if node.name != "batch_norm" or kwargs.get("training", True):
+            return None
+    elif node.name in ("mul", "div", "truediv") and not others and not kwargs:
+        return Region(base, change.box, node.fn(change.delta, *args))
+    spans = zip(*(each.box for each in (change, *others)), strict=True)
+    box = tuple(slice(min(x.start for x in axis), max(x.stop for x in axis)) for axis in spans)
+    if node.name == "batch_norm" and box[0] != whole_box(base)[0]:
+        return None
+    values = [x.values_in(box) if isinstance(x, Region) else x for x in (change, *args)]
+    return change.of(node.fn(*values, **kwargs), base, box)
+
+
+def _through_linear(layer: LinearOfMap, change: Region, base: Tensor) -> Tensor:
+    box = (whole_box(change.base)[0], *change.box[1:])
+    added = layer.of_box(change.delta_in(box), *change.box[1:], change.base.shape[2])
+    return added.unflatten(0, (-1, len(base))).add_(base).flatten(0, 1)
+
+
+def _reach(
+    change: Region, base: Tensor, kernel: Sequence[int], stride: Any, padding: Any
+) -> tuple[Box, Box]:
+    """The outputs of a sliding window that see the change, and the inputs which those read."""
+    outputs, inputs = [whole_box(base)[0]], [whole_box(change.base)[0]]
+    for span, count, size, step, pad in zip(
+        change.box[1:], base.shape[2:], kernel, _pair(stride), _pair(padding), strict=True
+    ):
+        first = min(max((span.start + pad - size) // step + 1, 0), count - 1)
+        last = max(min((span.stop - 1 + pad) // step, count - 1), first)
+        outputs.append(slice(first, last + 1))
+        inputs.append(slice(first * step - pad, last * step - pad + size))
+    return tuple(outputs), tuple(inputs)
+
+
+def _through_conv2d(
+    change: Region,
+    base: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Region | None:
+    if isinstance(padding, str) or set(_pair(dilation)) != {1}:
+        return None
+    outputs, inputs = _reach(change, base, weight.shape[2:], stride, padding)
+    delta = conv2d(change.delta_in(inputs), weight, None, stride, 0, 1, groups)
+    return Region(base, outputs, delta)
+
+
+def _through_max_pool2d(
+    change: Region,
+    base: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Region | None:
+    if set(_pair(dilation)) != {1}:
+        return None
+    stride = stride or kernel_size
+    outputs, inputs = _reach(change, base, _pair(kernel_size), stride, padding)
+    inside = tuple(
+        slice(max(span.start, 0), min(span.stop, size))
+        for span, size in zip(inputs, change.base.shape[1:], strict=True)
+    )
+    margins = [
+        margin
+        for wanted, there in zip(inputs[:0:-1], inside[:0:-1], strict=True)
+        for margin in (there.start - wanted.start, wanted.stop - there.stop)
+    ]
+    padded = functional.pad(change.values_in(inside), margins, value=-torch.inf)
+    return change.of(functional.max_pool2d(padded, kernel_size, stride), base, outputs)
+
+
+def _through_permute(change: Region, base: Tensor, *order: Any, dims: Any = None) -> Region | None:
+    order = tuple(dims or (order if len(order) > 1 else order[0]))
+    if order[0] != 0:
+        return None
+    box = tuple(change.box[axis % len(order) - 1] for axis in order[1:])
+    return Region(base, box, change.delta.permute(order))
+
+
+RULES: dict[str, Callable[..., Region | None]] = {
+    "conv2d": _through_conv2d,
+    "max_pool2d": _through_max_pool2d,
+    "permute": _through_permute,
+}

@@ -1,0 +1,82 @@
+"""Saliency by object: what the target loses when each is painted over."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from mechrl.core import targets
+from mechrl.core.agent import Agent
+from mechrl.core.errors import NotApplicableError, require_memory
+from mechrl.core.inputs import as_tensor
+from mechrl.core.targets import Target
+from mechrl.core.tree import Tree
+from mechrl.saliency.layout import Axes, box_masks, checked_axes, part_named
+from mechrl.saliency.masking import Masker
+from mechrl.saliency.question import Question
+from mechrl.saliency.result import Saliency
+
+
+def object_masking(
+    agent: Agent,
+    obs: Any,
+    *,
+    target: Target = targets.chosen_action,
+    state: Tree = None,
+    objects: Mapping[str, Any] | None = None,
+    fill: Any = None,
+    part: str | None = None,
+    axes: Axes | None = None,
+) -> Saliency:
+    """The target, less the target with one object painted over (Iyer et al. 2018).
+
+    `.objects` has each object's score, which is NaN where it is absent. The map shows it on the
+    object, and the strongest where several overlap.
+
+    Args:
+        objects: By name, the top, left, bottom and right in the observation's pixels, for all rows or
+            for each; or a boolean mask likewise. NaN means absent. The default is a rollout's own.
+        fill: As in `occlusion`. The default is "background", and zero for a vector.
+    """
+    question = Question(agent, obs, state, target)
+    if fill is None:
+        leaf = question.leaves[part_named(part, question.obs_parts)]
+        fill = "background" if checked_axes(leaf.shape[1:], axes) else 0.0
+    masker = Masker(question, part, fill, axes)
+    if not objects or not isinstance(objects, Mapping):
+        raise NotApplicableError(
+            "Object masking needs to know where the objects are. Pass rollout[rows], or "
+            "objects={'ball': (top, left, bottom, right)}."
+        )
+    size = len(question) * len(objects) * masker.size[0] * masker.size[1]
+    require_memory(2 * size, "The objects' masks", "Explain fewer rows at a time.")
+    masks = torch.stack([_masks(masker, name, given) for name, given in objects.items()], dim=1)
+    scores, maps = -masker.effects(masks).cpu(), torch.zeros(len(question), *masker.size)
+    for mask, score in zip(masks.unbind(1), scores.T[..., None, None], strict=True):
+        maps = torch.where(mask & (score.abs() > maps.abs()), score.to(maps), maps)
+    scores = scores.where(masks.flatten(2).any(2), torch.nan)
+    by_name = dict(zip(map(str, objects), scores.unbind(1), strict=True))
+    return replace(masker.result("object_masking", maps), objects=by_name)
+
+
+def _masks(masker: Masker, name: str, given: Any) -> Bool[Tensor, "batch y x"]:
+    given, batch = as_tensor(given).cpu(), len(masker.leaf)
+    row = masker.size if given.dtype == torch.bool else (4,)
+    if given.shape not in (row, (batch, *row)):
+        raise ValueError(
+            f"{name!r} needs a box of 4 numbers or a boolean mask of shape {masker.size}, or one for "
+            f"each of the {batch} rows, but has {given.dtype} of shape {tuple(given.shape)}."
+        )
+    given = given.expand(batch, *row)
+    if given.dtype == torch.bool:
+        return given
+    masks, is_given = box_masks(given.float(), masker.size), not given.isnan().any(1).all()
+    if is_given and not masks.any():
+        raise ValueError(
+            f"The box of {name!r} covers no pixel. A box is (top, left, bottom, right), within "
+            f"an observation of size {masker.size}."
+        )
+    return masks
