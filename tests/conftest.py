@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,9 +21,36 @@ def agents():
     default = Path(__file__).parents[2] / "shared" / "agents"
     folder = Path(os.environ.get("MECHRL_TEST_AGENTS", default))
     if not folder.is_dir():
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"No trained agents in {folder}. Set MECHRL_TEST_AGENTS to their folder.")
+        missing(f"No trained agents in {folder}. Set MECHRL_TEST_AGENTS to their folder.")
     return folder
+
+
+@pytest.fixture
+def browse():
+    """Opens a page in Chromium. A script error or a network request fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    chromium, faults = shutil.which("chromium") or missing("No chromium on the PATH."), []
+
+    def browse(path, fragment="", width=1100):
+        page = browser.new_page(viewport={"width": width, "height": 800})
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: faults.append(message.text))
+        page.on(
+            "request", lambda sent: sent.url.startswith(("file:", "data:")) or faults.append(sent)
+        )
+        page.goto(Path(path).resolve().as_uri() + fragment)
+        return page
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browse
+        browser.close()
+    assert not faults
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def pytest_collection_modifyitems(config, items):
