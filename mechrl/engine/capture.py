@@ -98,13 +98,13 @@ class _Recorder(TorchFunctionMode):
         if name in METADATA and not isinstance(result := func(*args, **kwargs), Tensor):
             return result
         refs, named_refs = map_arguments(self._refer, (args, kwargs))
-        tensors = _tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         versions = [tensor._version for tensor in tensors]
         result = func(*args, **kwargs)
         written = [x for x, version in zip(tensors, versions, strict=True) if x._version != version]
         if written:
             self._note_write(name, func, refs, named_refs, args, written)
-        elif not _tensors_in(result):
+        elif not tensors_in(result):
             if any(ref.node in self.from_inputs for ref in _refs_in((refs, named_refs))):
                 raise UncapturableError  # Python may branch on what it has just read.
         elif not (args and result is args[0]):
@@ -120,7 +120,7 @@ class _Recorder(TorchFunctionMode):
         if name == "copy" and (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype):
             self._add("clone", _identity, refs[1:2], {}, args[0])
         else:
-            self._add(name, partial(_on_a_copy, func), refs, kwargs, args[0])
+            self._add(name, partial(on_a_copy, func), refs, kwargs, args[0])
 
     def _mark(self, site: str, rows: Tensor) -> Tensor:
         self._paused = True
@@ -150,7 +150,7 @@ class _Recorder(TorchFunctionMode):
             return index
         self.values.append(None)
         for position, item in enumerate(result):
-            if _tensors_in(item):
+            if tensors_in(item):
                 self._add("item", operator.getitem, (Ref(index), position), {}, item)
         return index
 
@@ -205,7 +205,7 @@ def _identity(value: Tensor) -> Tensor:
     return value
 
 
-def _on_a_copy(func: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def on_a_copy(func: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     copy = tensor.clone()
     func(copy, *args, **kwargs)
     return copy
@@ -217,5 +217,5 @@ def _found_in(arguments: Any, kind: type) -> list[Any]:
     return found
 
 
-_tensors_in = partial(_found_in, kind=Tensor)
+tensors_in = partial(_found_in, kind=Tensor)
 _refs_in = partial(_found_in, kind=Ref)
