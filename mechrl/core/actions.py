@@ -74,10 +74,10 @@ class Actions:
             self.space.n
         ):
             scores = torch.stack([torch.zeros_like(scores), scores], dim=-1)
-        scores = self._by_part(scores, padding=ILLEGAL)
+        scores = self.by_part(scores, padding=ILLEGAL)
         if mask is None:
             return scores
-        legal = self._by_part(mask, padding=False)
+        legal = self.by_part(mask, padding=False)
         if legal.shape != scores.shape:
             raise ValueError(
                 f"The action mask has shape {tuple(mask.shape)}, which does not fit the agent's "
@@ -87,7 +87,7 @@ class Actions:
             raise ValueError("An action mask leaves no legal action. Each row needs at least one.")
         return scores.masked_fill(~legal, ILLEGAL)
 
-    def _by_part(self, flat: Tensor, padding: float) -> Tensor:
+    def by_part(self, flat: Tensor, padding: float) -> Tensor:
         if isinstance(self.space, spaces.MultiBinary):
             return flat.reshape(len(flat), *self.space.shape, 2)
         if not isinstance(self.space, spaces.MultiDiscrete) or flat.ndim > 2:

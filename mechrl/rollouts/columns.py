@@ -82,6 +82,8 @@ class Keep:
 def tick_columns(tick: Tick, keep: Keep, concept_names: Collection[str]) -> dict[str, Tensor]:
     inputs = tick.inputs
     arrays = {"rewards": tick.rewards, "terminated": tick.terminated, "truncated": tick.truncated}
+    if tick.teammate_rewards is not None:
+        arrays["teammate_rewards"] = tick.teammate_rewards
     arrays |= grouped("concepts", _label_columns(tick.labels, concept_names))
     plain = {"episode": inputs.episode, "step": inputs.step, "mask": inputs.mask}
     return (

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
@@ -24,6 +24,13 @@ KEEP_OBSERVATIONS = frozenset(
 )
 
 
+@runtime_checkable
+class PlaysGames(Protocol):
+    """An agent that makes its own environment of a multi-agent game, as a team does."""
+
+    def env_for(self, game: Any, /) -> Env: ...
+
+
 def make_env(env_id: str, **options: Any) -> Env:
     """`gymnasium.make`, with the Atari and MiniGrid ids registered."""
     import ale_py
@@ -42,8 +49,10 @@ def is_atari(env: Env) -> bool:
 
 
 def env_name(env: Env) -> str:
-    spec = env.unwrapped.spec
-    return type(env.unwrapped).__name__ if spec is None else spec.id
+    game = env.unwrapped
+    if hasattr(game, "possible_agents"):
+        return game.metadata.get("name", type(game).__name__)
+    return type(game).__name__ if game.spec is None else game.spec.id
 
 
 def plain_name(env: Env) -> str:
@@ -62,7 +71,8 @@ class EnvPool:
     def __init__(self, agent: Agent, source: EnvSource, size: int | None) -> None:
         self.on_exit = ExitStack()
         source = agent.env if source is None else source
-        self._given = self._instances(source)
+        self._adapt = agent.env_for if isinstance(agent, PlaysGames) else _for_one_agent
+        self._given = list(map(self._adapt, self._instances(source)))
         self._factory = None if self._given else _factory(agent, source)
         self._by_slot: dict[int, Env] = {}
         self.first = self._given[0] if self._factory is None else self._open(self._factory)
@@ -91,8 +101,8 @@ class EnvPool:
             self._by_slot[slot] = env
         return self._by_slot[slot]
 
-    def _instances(self, source: EnvSource) -> list[Env]:
-        if isinstance(source, gym.Env):
+    def _instances(self, source: Any) -> list[Env]:
+        if is_instance(source):
             return [source]
         if type(source) is gym.vector.SyncVectorEnv:
             return list(source.envs)
@@ -101,9 +111,7 @@ class EnvPool:
         return []
 
     def _open(self, factory: Callable[[], Env]) -> Env:
-        env = factory()
-        if not isinstance(env, gym.Env):
-            raise TypeError(f"The factory must return one gymnasium.Env, but returned {env!r}.")
+        env = self._adapt(factory())
         if any(env.unwrapped is other.unwrapped for other in self._by_slot.values()):
             raise ValueError(
                 "The factory returned the same environment twice, so episodes would trample on "
@@ -122,6 +130,20 @@ class EnvPool:
                     )
                 wrapper.update_running_mean = False
                 self.on_exit.callback(setattr, wrapper, "update_running_mean", True)
+
+
+def is_instance(source: Any) -> bool:
+    """Whether this is an environment or a PettingZoo game, and not a way to make one."""
+    is_game = hasattr(source, "possible_agents") and not isinstance(source, type)
+    return isinstance(source, gym.Env) or is_game
+
+
+def _for_one_agent(env: Any) -> Env:
+    if isinstance(env, gym.Env):
+        return env
+    if is_instance(env):
+        raise TypeError("A PettingZoo game is played by a team. Make one with mechrl.teams.wrap.")
+    raise TypeError(f"The factory must return one gymnasium.Env, but returned {env!r}.")
 
 
 def _wrappers(env: Env) -> Iterator[Env]:
@@ -159,17 +181,23 @@ def action_mask(env: Env, info: Mapping[str, Any]) -> np.ndarray:
     return (np.concatenate(mask) if np.ndim(mask[0]) else np.asarray(mask)).astype(bool)
 
 
-def require_fit(agent: Agent, env: Env, read_first_inputs: Callable[[], Inputs]) -> None:
-    """Raise unless the agent can read this environment's observations and choose its actions."""
+def require_fit(
+    agent: Agent,
+    env: Env,
+    read_first_inputs: Callable[[], Inputs],
+    space: spaces.Space[Any] | None = None,
+) -> None:
+    """Raise unless the agent can read the observations and choose the actions, or those in `space`."""
+    space = env.action_space if space is None else space
     misfit = f"{agent.name} does not fit {env_name(env)}."
     try:
         inputs = agent.inputs(read_first_inputs())
     except ValueError as error:
         raise ValueError(f"{misfit} {error}") from error
     output = agent.unedited().run(inputs)
-    if not _chooses_from(env.action_space, agent.actions.space, output):
+    if not _chooses_from(space, agent.actions.space, output):
         raise ValueError(
-            f"{misfit} The environment's actions are {env.action_space}, but the agent "
+            f"{misfit} The environment's actions are {space}, but the agent "
             f"{_describe_actions(agent.actions.space, output)}."
         )
 

@@ -16,6 +16,7 @@ from mechrl.core.intervals import Estimate, mean_estimate
 from mechrl.core.result import Result
 from mechrl.rollouts.environments import EnvPool, EnvSource, env_name
 from mechrl.rollouts.play import Episode, Player, Tick, act_name, progress_bar
+from mechrl.rollouts.team_env import TeamEnv
 
 if TYPE_CHECKING:
     import altair as alt
@@ -24,11 +25,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Result):
-    """Each episode's undiscounted return and length. `cut` marks those stopped by `max_steps`."""
+    """Each episode's undiscounted return and length. `cut` marks those stopped by `max_steps`.
+
+    A team also has `by_teammate`, each teammate's own return, in the order of its names.
+    """
 
     returns: Float[Tensor, " episode"]
     lengths: Int[Tensor, " episode"]
     cut: Bool[Tensor, " episode"]
+    by_teammate: Float[Tensor, "episode teammate"] | None = None
 
     @property
     def values(self) -> Float[Tensor, " episode"]:
@@ -43,6 +48,9 @@ class Evaluation(Result):
         import pandas as pd
 
         columns = {"return": self.returns, "length": self.lengths, "cut": self.cut}
+        if self.by_teammate is not None:
+            own = zip(self.settings["teammates"], self.by_teammate.T, strict=True)
+            columns |= {f"return of {name}": returns for name, returns in own}
         frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()})
         return frame.reset_index(names="episode")
 
@@ -120,9 +128,16 @@ def evaluate(
     """
     require_positive(episodes=episodes, max_steps=max_steps, envs=envs)
     with EnvPool(agent, env, envs) as pool:
-        played = play_out(Player(agent, pool, seed, act), range(episodes), max_steps, progress)
         settings = play_settings(agent, pool, seed, act, max_steps)
-    return Evaluation(played.returns, played.lengths, played.cut, settings=settings)
+        own = np.zeros((episodes, len(settings.get("teammates", ()))))
+
+        def add_own(tick: Tick) -> None:
+            own[np.asarray(tick.inputs.episode)] += tick.teammate_rewards
+
+        player, watchers = Player(agent, pool, seed, act), [add_own] if own.size else []
+        played = play_out(player, range(episodes), max_steps, progress, watchers)
+    by_teammate = torch.from_numpy(own) if own.size else None
+    return Evaluation(played.returns, played.lengths, played.cut, by_teammate, settings=settings)
 
 
 def compare(
@@ -207,7 +222,8 @@ def as_numbers(labels: Sequence[Mapping[str, Any]]) -> Float[np.ndarray, " row"]
 def play_settings(
     agent: Agent, pool: EnvPool, seed: int, act: Act | None, max_steps: int | None
 ) -> dict[str, Any]:
-    return {
+    team = {"teammates": list(pool.first.names)} if isinstance(pool.first, TeamEnv) else {}
+    return team | {
         "agent": agent.name,
         "edits": [repr(edit) for edit in agent.edits],
         "env": env_name(pool.first),

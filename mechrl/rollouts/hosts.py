@@ -14,6 +14,7 @@ from joblib import cpu_count
 
 from mechrl.rollouts.concepts import Labeller
 from mechrl.rollouts.environments import Env, EnvPool, action_mask
+from mechrl.rollouts.team_env import TEAMMATE_REWARDS, Accompanied
 
 SECONDS_TO_CLOSE = 2
 NO_LABELS: Mapping[str, Any] = {}
@@ -28,6 +29,7 @@ class Moment(NamedTuple):
     truncated: bool
     mask: np.ndarray | None
     labels: Mapping[str, Any]
+    teammate_rewards: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Host:
         return [self._moment(slot, env, obs, 0.0, False, False, info)]
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> list[Moment]:
+        if isinstance(self.pool.first, Accompanied):
+            self.pool.first.prepare([self.pool[slot] for slot in slots])
         moments = []
         for slot, action in zip(slots, actions, strict=True):
             env = self.pool[slot]
@@ -79,7 +83,8 @@ class Host:
                 self._steps[slot] += 1
             labels = _copied(self.labeller(env, info, obs)) if is_read else labels
         earned = reward if type(reward) is float else np.asarray(reward, dtype=float).item()
-        return Moment(obs, earned, bool(terminated), bool(truncated), mask, labels)
+        own = info.get(TEAMMATE_REWARDS)
+        return Moment(obs, earned, bool(terminated), bool(truncated), mask, labels, own)
 
 
 def _copied(labels: Mapping[str, Any]) -> Mapping[str, Any]:

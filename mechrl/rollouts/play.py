@@ -51,6 +51,7 @@ class Tick:
     terminated: Bool[np.ndarray, " batch"]
     truncated: Bool[np.ndarray, " batch"]
     labels: Sequence[Mapping[str, Any]]
+    teammate_rewards: Float[np.ndarray, "batch teammate"] | None = None
 
 
 class Player:
@@ -74,7 +75,7 @@ class Player:
         self.agent, self.pool, self.seed = agent, pool, seed
         self.sites, self._hosts = sites, open_hosts(pool, labeller, agent.actions.masked)
         self.running: list[Episode] = []
-        self._choose = _chooser(agent, agent.act if act is None else act)
+        self._choose = chooser(agent, agent.act if act is None else act)
         self._states = agent.initial_state(pool.size)
         self._free_slots = list(range(pool.size))[::-1]
         self._fit_is_checked = False
@@ -131,13 +132,14 @@ class Player:
         _require_finite(inputs, output, episodes)
         # The agent chooses even when overruled, so that its random numbers keep their place.
         chosen = self._choose(output, [episode.generator for episode in episodes])
-        actions = _executable(chosen if forced is None else forced, self.pool.first, len(episodes))
+        actions = executable(chosen if forced is None else forced, self.pool.first, len(episodes))
         self._send(episodes, _for_environment(actions, self.pool.first))
 
         def finish() -> Tick:
             rewards, terminated, truncated = map(np.array, zip(*map(_land, episodes), strict=True))
             self._remember(episodes, output.state, actions, rewards)
-            return Tick(episodes, inputs, output, actions, rewards, terminated, truncated, labels)
+            outcome = (rewards, terminated, truncated, labels, _teammate_rewards(episodes))
+            return Tick(episodes, inputs, output, actions, *outcome)
 
         return finish
 
@@ -153,7 +155,7 @@ class Player:
 
     def _inputs(self, episodes: Sequence[Episode]) -> Inputs:
         moments = [episode.now() for episode in episodes]
-        obs = _stack(self.agent.network.example.obs, [moment.obs for moment in moments])
+        obs = stack_observations(self.agent.network.example.obs, [moment.obs for moment in moments])
         slots, steps, indices = torch.from_numpy(
             np.array([(e.slot, e.step, e.index) for e in episodes]).T.copy()
         )
@@ -185,7 +187,7 @@ def act_name(agent: Agent, act: Act | None) -> str:
     return act if isinstance(act, str) else getattr(act, "__qualname__", type(act).__name__)
 
 
-def _chooser(agent: Agent, act: Act) -> Callable[[Output, Generators], Any]:
+def chooser(agent: Agent, act: Act) -> Callable[[Output, Generators], Any]:
     if callable(act):
         return act if wants_second_argument(act) else lambda output, _: act(output)
     if act not in ("greedy", "sample"):
@@ -193,23 +195,26 @@ def _chooser(agent: Agent, act: Act) -> Callable[[Output, Generators], Any]:
     return agent.actions.sample if act == "sample" else lambda output, _: output.action
 
 
-def _stack(example: Tree, observations: Sequence[Any]) -> Tree:
+def stack_observations(example: Tree, observations: Sequence[Any]) -> Tree:
     """A copied batch of the parts that the agent reads. What does not fit is left for `conform`."""
     first = observations[0]
     if isinstance(first, Mapping):
         keys = [key for key in example if key in first] if isinstance(example, Mapping) else []
-        parts = {key: _stack(example[key], [obs[key] for obs in observations]) for key in keys}
+        parts = {
+            key: stack_observations(example[key], [obs[key] for obs in observations])
+            for key in keys
+        }
         return parts or dict.fromkeys(first)
     if (
         isinstance(first, tuple)
         and isinstance(example, tuple | list)
         and len(first) == len(example)
     ):
-        return tuple(map(_stack, example, zip(*observations, strict=True)))
+        return tuple(map(stack_observations, example, zip(*observations, strict=True)))
     return torch.from_numpy(np.array(observations))
 
 
-def _executable(chosen: Any, env: Env, batch: int) -> Tensor:
+def executable(chosen: Any, env: Env, batch: int) -> Tensor:
     space, actions = env.action_space, as_tensor(chosen).detach().cpu()
     shape = (batch, *(space.shape or ()))
     if actions.numel() != np.prod(shape):
@@ -241,6 +246,12 @@ def _land(episode: Episode) -> tuple[float, bool, bool]:
     episode.step += 1
     episode.ended, episode.stepping = moment.terminated or moment.truncated, False
     return moment.reward, moment.terminated, moment.truncated
+
+
+def _teammate_rewards(episodes: Sequence[Episode]) -> np.ndarray | None:
+    if episodes[0].now().teammate_rewards is None:
+        return None
+    return np.array([episode.now().teammate_rewards for episode in episodes])
 
 
 def _require_finite(inputs: Inputs, output: Output, episodes: Sequence[Episode]) -> None:

@@ -16,7 +16,7 @@ from mechrl.rollouts import storage
 from mechrl.rollouts.columns import Keep
 from mechrl.rollouts.concepts import time_order
 from mechrl.rollouts.play import progress_bar
-from mechrl.rollouts.rollout import Rollout, row_bytes, skeleton
+from mechrl.rollouts.rollout import Rollout, TeamPart, row_bytes, skeleton
 
 EPISODES_AT_ONCE = 64
 
@@ -40,6 +40,7 @@ def replay(
     """
     if "obs" not in rollout.trees:
         raise ValueError("This rollout has no observations to replay.")
+    rollout = agent.view(rollout) if isinstance(agent, TeamPart) else rollout
     keep = Keep.of(agent, sites, pool, dtype)
     parts = _in_time(keep, rollout) if agent.recurrent else _at_once(keep, rollout)
     own = rollout.apart()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, overload
+from typing import Any, Protocol, overload, runtime_checkable
 
 import numpy as np
 import torch
@@ -30,6 +30,13 @@ class Column(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
     def __getitem__(self, rows: Any, /) -> Tensor: ...
+
+
+@runtime_checkable
+class TeamPart(Protocol):
+    """A teammate or a critic, which finds its own rows and columns in its team's rollout."""
+
+    def view(self, rollout: "Rollout", /) -> "Rollout": ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +82,7 @@ class Rollout:
         columns |= grouped("sites", activations) | grouped("concepts", concepts or {})
         columns |= tree.named_leaves("obs", obs) | tree.named_leaves("state", state)
         tensors = {name: _one_row_per_step(name, x, len(ids)) for name, x in columns.items()}
-        tensors = {"episode": ids, "step": _count_within(ids)} | tensors
+        tensors = {"episode": ids, "step": count_within(ids)} | tensors
         return cls(tensors, {name: skeleton(name, part) for name, part in given.items()})
 
     def __len__(self) -> int:
@@ -195,6 +202,11 @@ class Rollout:
         return self.read("rewards")
 
     @property
+    def teammate_rewards(self) -> Float[Tensor, "step teammate"]:
+        """Each teammate's own reward, in a team's rollout."""
+        return self.read("teammate_rewards")
+
+    @property
     def terminated(self) -> Bool[Tensor, " step"]:
         return self.read("terminated")
 
@@ -309,7 +321,7 @@ def _episode_ids(episode: Any) -> Int[Tensor, " step"]:
     ).long()
 
 
-def _count_within(episode: Int[Tensor, " step"]) -> Int[Tensor, " step"]:
+def count_within(episode: Int[Tensor, " step"]) -> Int[Tensor, " step"]:
     ordered, order = episode.sort(stable=True)
     steps = torch.arange(len(episode)) - torch.searchsorted(ordered, ordered)
     return torch.empty_like(steps).index_copy_(0, order, steps)

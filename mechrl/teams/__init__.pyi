@@ -1,0 +1,9 @@
+from .building import wrap as wrap
+from .critic import Critic as Critic
+from .critics import Mixer as Mixer
+from .critics import Q as Q
+from .critics import Value as Value
+from .epymarl import from_epymarl as from_epymarl
+from .maddpg import from_maddpg as from_maddpg
+from .team import Team as Team
+from .teammate import Teammate as Teammate

@@ -1,0 +1,160 @@
+"""A team as one agent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from mechrl.adapters.pettingzoo import team_env
+from mechrl.core import tree
+from mechrl.core.actions import Generators
+from mechrl.core.agent import Agent, EditSet
+from mechrl.core.edits import Edit
+from mechrl.core.errors import NotApplicableError, UnknownNameError
+from mechrl.core.inputs import Context, Inputs
+from mechrl.core.output import Output
+from mechrl.core.targets import SiteTarget, Target, checked
+from mechrl.rollouts.joint import Space
+from mechrl.rollouts.play import chooser
+from mechrl.rollouts.team_env import ACTIVE, TeamEnv
+from mechrl.teams.critic import Critic
+from mechrl.teams.members import Member
+from mechrl.teams.moving import TeammateEdit, narrowed
+from mechrl.teams.roster import CRITIC, Roster
+from mechrl.teams.teammate import Teammate
+
+# The layer that makes QMIX's first weights, as PyMARL, EPyMARL and TorchRL all name it.
+HYPERNETWORK = f"{CRITIC}.hyper_w_1"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Team(Agent):
+    """Teammates and their centralized critic as one `Agent`. Make one with `teams.wrap`.
+
+    The observation is a dict by teammate, the action has a teammate axis, and the reward is the sum
+    of the teammates'. Each teammate has sites of its own, such as "agent_0.fc1", even where weights
+    are shared. The value is the critic's, at the greedy actions.
+
+    `shows[name][key]` lists the flat entries of `obs[key]` that describe the teammate `name`, where
+    the key is another teammate or "state".
+    """
+
+    roster: Roster = field(kw_only=True)
+    shows: Mapping[str, Mapping[str, Int[Tensor, " entry"]]] = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        edits = f", edits={list(self.edits)}" if self.edits else ""
+        return f"Team({self.name!r}, {', '.join(self.names)}, {len(self.sites)} sites{edits})"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.roster.names
+
+    @property
+    def scored(self) -> tuple[str, ...]:
+        """The teammates whose rewards and critics count: all but the opponents."""
+        return self.roster.scored
+
+    @property
+    def opponents(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name not in self.scored)
+
+    @property
+    def spaces(self) -> Mapping[str, Space]:
+        """Each teammate's action space."""
+        return self.roster.lineup.joint.own
+
+    @property
+    def has_critic_each(self) -> bool:
+        return bool(self.roster.critics) and CRITIC not in self.roster.critics
+
+    def __getitem__(self, name: str) -> Teammate:
+        """One teammate as an agent of its own, which plays beside the others."""
+        return Teammate.of(self, self._member(name))
+
+    def critic(self, of: str | None = None) -> Critic:
+        """The critic as an agent of its own: one teammate's, or the mean of those who are scored."""
+        if not self.roster.critics:
+            raise NotApplicableError(f"{self.name} has no critic. Give one to teams.wrap.")
+        return Critic.of(self, self.scored if of is None else (self._member(of).name,))
+
+    def on(self, name: str, edit: Edit) -> Edit:
+        """An edit in a teammate's own terms, such as `Steer("fc1", ...)`, as one of the team."""
+        return TeammateEdit(self.roster.lineup, self._member(name).name, edit)
+
+    def site(self, name: str, site: str) -> str:
+        """The team's name for one of a teammate's sites."""
+        return self._member(name).team_site(site)
+
+    def output_site(self, name: str) -> str:
+        """The site that holds a teammate's decision: its logits, Q-values, mean or action."""
+        return f"{name}.out.{self._member(name).decides_by}"
+
+    def output_of(self, name: str, output: Output) -> Output:
+        """One teammate's part of the team's output."""
+        return self.roster.lineup.narrow(output, self._member(name).name)
+
+    def target(self, name: str, target: Target) -> Target:
+        """`target`, measured on one teammate's part of the output."""
+        if isinstance(target, SiteTarget):
+            return replace(target, site=self.site(name, target.site))
+        measure, lineup, name = checked(target), self.roster.lineup, self._member(name).name
+
+        def own(output: Output, context: Context) -> Float[Tensor, " batch"]:
+            return measure(lineup.narrow(output, name), narrowed(context, lineup, name))
+
+        own.__name__ = f"{getattr(target, '__name__', 'custom')} of {name}"
+        return own
+
+    def split(self, actions: Shaped[Tensor, "batch *joint"]) -> dict[str, Tensor]:
+        """Joint actions as a dict by teammate."""
+        return self.roster.lineup.joint.split(actions)
+
+    def join(self, actions: Mapping[str, Any]) -> Shaped[Tensor, "batch *joint"]:
+        return self.roster.lineup.joint.join(actions)
+
+    def choose(self, output: Output, generators: Generators) -> Shaped[Tensor, "batch *joint"]:
+        """The joint action that the team takes in its usual way, for an `act=` to build on."""
+        return chooser(self, self.act)(output, generators).cpu()
+
+    def mixing_weights(self, obs: Any) -> Float[Tensor, "batch teammate embed"]:
+        """The weights |W1(s)| with which a QMIX mixer takes in each teammate's Q-value."""
+        if not self.roster.mixes or HYPERNETWORK not in self.sites:
+            raise NotApplicableError(f"{self.name} has no QMIX mixer with a layer hyper_w_1.")
+        raw = (self.run(self.inputs(obs), [HYPERNETWORK]).cache or {})[HYPERNETWORK]
+        return raw.abs().reshape(len(raw), len(self.scored), -1)
+
+    def env_for(self, game: Any) -> TeamEnv:
+        env = team_env(game, self.roster.rules)
+        if env.names != self.names or env.joint.own != self.spaces:
+            raise ValueError(
+                f"{self.name} does not fit this game. Its teammates act in {dict(self.spaces)}, "
+                f"and the game's in {env.joint.own}."
+            )
+        return env
+
+    def edited(self, *given: Edit | EditSet) -> "Team":
+        team: Any = super().edited(*given)
+        for edit in team.edits[len(self.edits) :]:
+            member = self.roster.members.get(edit.site.name.partition(".")[0])
+            if edit.carry and member and member.agent.window:
+                raise ValueError(
+                    f"{member.name} reads a window of steps, in which a team cannot carry an edit. "
+                    f"Edit team[{member.name!r}] instead."
+                )
+        return team
+
+    def _conform(self, given: Inputs) -> Inputs:
+        obs = given.obs
+        if isinstance(obs, Mapping) and ACTIVE not in obs and self.names[0] in obs:
+            rows = tree.row_count(obs[self.names[0]])
+            obs = {**obs, ACTIVE: torch.ones(rows, len(self.names), dtype=torch.bool)}
+        return super()._conform(replace(given, obs=obs))
+
+    def _member(self, name: str) -> Member:
+        if name not in self.roster.members:
+            raise UnknownNameError("teammate", name, self.names)
+        return self.roster.members[name]

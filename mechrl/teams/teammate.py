@@ -1,0 +1,162 @@
+"""One teammate as an agent of its own."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from mechrl.core import tree
+from mechrl.core.agent import Agent
+from mechrl.core.edits import Edit
+from mechrl.core.errors import NotApplicableError
+from mechrl.rollouts.concepts import time_order
+from mechrl.rollouts.rollout import Column, Rollout, count_within, grouped, skeleton
+from mechrl.rollouts.team_env import ACTIVE, MASK
+from mechrl.teams.members import Member
+from mechrl.teams.moving import TeammateEdit, moved
+from mechrl.teams.parts import Part, is_a_teams
+from mechrl.teams.solo import SoloEnv
+
+if TYPE_CHECKING:
+    from mechrl.teams.team import Team
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Teammate(Part):
+    """A teammate with its own observation, action, reward and site names.
+
+    When it plays, the rest of the team is a part of its environment, and its steps are those at
+    which it acts.
+    """
+
+    member: Member = field(kw_only=True)
+
+    @classmethod
+    def of(cls, team: "Team", member: Member) -> "Teammate":
+        name = member.name
+        own = {each.name: getattr(_in_team(team, member), each.name) for each in fields(Agent)}
+        own |= {
+            "name": f"{name} of {team.name}",
+            "actions": replace(member.actions, masked=name in team.roster.rules.masked),
+            "env": team.env,
+            "make_env": team.make_env,
+            "edits": tuple(_own_edit(e, member) for e in team.edits if _is_about(e, member)),
+        }
+        return cls(**own, team=team, member=member)
+
+    def env_for(self, game: Any) -> SoloEnv:
+        game = game.game if isinstance(game, SoloEnv) else game
+        return SoloEnv(self.team, self.member, self.team.env_for(game))
+
+    def view(self, rollout: Rollout) -> Rollout:
+        """The rows of the team's rollout in which this teammate acts, as if it had recorded them."""
+        if not is_a_teams(rollout):
+            return rollout
+        whole, member, name = rollout.whole, self.member, self.member.name
+        acts = self._acts(whole)
+        if not acts.any():
+            raise NotApplicableError(f"{name} never acts in this rollout.")
+        own = whole[acts]
+        trees = {"obs": member.sees(whole.trees["obs"])}
+        trees |= {"state": whole.trees["state"][name]} if self.recurrent else {}
+        sources = {key: key for key in whole.columns if key.startswith("concepts/")}
+        for key, columns in trees.items():
+            sources |= tree.named_leaves(key, columns)
+        if self.actions.masked:
+            sources["mask"] = whole.trees["obs"][MASK][name]
+        sites = {site.removeprefix(f"{name}."): site for site in whole.sites}
+        sites = {a: b for a, b in sites.items() if a != b and not a.startswith("out.")}
+        sources |= {f"sites/{site}": f"sites/{theirs}" for site, theirs in sites.items()}
+        columns: dict[str, Column] = {key: own.column(source) for key, source in sources.items()}
+        outputs = replace(self.team.output_of(name, own.outputs), value=None, action=None)
+        columns |= grouped("outputs", outputs.parts()) | self._outcomes(whole, acts)
+        axes = whole.settings.get("channel_axes", {})
+        settings = self._settings(whole) | {
+            "sites": list(sites),
+            "channel_axes": {
+                site: axes[theirs] for site, theirs in sites.items() if theirs in axes
+            },
+            "pooled": [a for a, b in sites.items() if b in whole.settings.get("pooled", ())],
+        }
+        rows = (
+            None if rollout.rows is None else (acts.cumsum(0) - 1)[rollout.rows[acts[rollout.rows]]]
+        )
+        trees = {key: skeleton(key, columns) for key, columns in trees.items()}
+        return Rollout(columns, trees, settings, self, rows)
+
+    def _acts(self, rollout: Rollout) -> Bool[Tensor, " step"]:
+        if rollout.settings.get("teammates") != list(self.team.names):
+            raise ValueError(
+                f"This rollout is of {rollout.settings.get('teammates')}: another team."
+            )
+        return rollout.read(f"obs.{ACTIVE}")[:, self.team.names.index(self.member.name)]
+
+    def _outcomes(self, whole: Rollout, acts: Bool[Tensor, " step"]) -> dict[str, Column]:
+        """Its actions, each with all that followed until it acted again."""
+        name, episode = self.member.name, whole.episode
+        turn = _turn_of_each_row(episode, whole.step, acts)
+        earned = whole.teammate_rewards[:, self.team.names.index(name)]
+        following = {
+            "rewards": earned,
+            "terminated": whole.terminated,
+            "truncated": whole.truncated,
+        }
+        columns: dict[str, Column] = {
+            key: x.new_zeros(int(acts.sum())).index_add_(0, turn[turn >= 0], x[turn >= 0])
+            for key, x in following.items()
+        }
+        own = {"episode": episode[acts], "actions": self.team.split(whole.actions)[name][acts]}
+        is_always = bool(acts.all())
+        return columns | own | {"step": whole.step if is_always else count_within(episode[acts])}
+
+    def _own_inputs(self, rollout: Rollout) -> Rollout:
+        if not self._acts(rollout).all():
+            raise ValueError(
+                f"{self.member.name} is dead or waiting in some of these rows. Pick the rows from "
+                f"team[{self.member.name!r}].view(rollout), which has only those in which it acts."
+            )
+        return self.view(rollout)
+
+    def _weights_in_team(self) -> str:
+        return _in_team(self.team, self.member).network.step.fingerprint()
+
+
+def _in_team(team: "Team", member: Member) -> Agent:
+    """The member's agent, on any stand-in weights that the team has for it."""
+    prefix, given = f"{member.name}.", team.network.step.weights or {}
+    own = {name.removeprefix(prefix): x for name, x in given.items() if name.startswith(prefix)}
+    earlier = member.agent.network.step.weights or {}
+    return member.agent.with_weights({**earlier, **own}) if own else member.agent
+
+
+def _is_about(edit: Edit, member: Member) -> bool:
+    first, second, *_ = [*edit.site.name.replace("[", ".").split("."), ""]
+    if first == "obs":
+        return second in (member.reads or [member.name])
+    return member.name == (second if first == "state" else first)
+
+
+def _own_edit(edit: Edit, member: Member) -> Edit:
+    if isinstance(edit, TeammateEdit):
+        return edit.edit
+    site, name = edit.site.name, member.name
+    if site.startswith(f"{name}."):
+        site = site.removeprefix(f"{name}.")
+    elif not (member.reads and site.startswith("obs")):
+        site = site.replace(f".{name}", "", 1)
+    return moved(edit, site if site in member.agent.sites else None, f"team[{name!r}]")
+
+
+def _turn_of_each_row(
+    episode: Int[Tensor, " step"], step: Int[Tensor, " step"], acts: Bool[Tensor, " step"]
+) -> Int[Tensor, " step"]:
+    """For each row, the last acting row up to it, or its episode's first; -1 if there is none."""
+    order, turns = time_order(episode, step), acts.cumsum(0) - 1
+    acting = order[acts[order]]
+    before = (acts[order].cumsum(0) - 1).clamp_min(0)
+    after = (before + 1).clamp_max(len(acting) - 1)
+    nearest = acting[before.where(episode[acting[before]] == episode[order], after)]
+    found = turns[nearest].where(episode[nearest] == episode[order], -1)
+    return torch.empty_like(found).index_copy_(0, order, found)
