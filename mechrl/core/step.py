@@ -101,7 +101,7 @@ class Step:
 
         inputs = tree.leaves((obs, state))
         needs_grad = _TRACKING.get() or any(leaf.requires_grad for leaf in inputs)
-        with self._borrowed(needs_grad and torch.is_grad_enabled()):
+        with self.borrowed(needs_grad and torch.is_grad_enabled()):
             arguments = [tree.map_named(enter, "obs", obs)]
             if state is not None:
                 arguments.append(_move(tree.map_named(enter, "state", state), 0, self.state_axis))
@@ -111,7 +111,7 @@ class Step:
             return replace(output, state=_move(output.state, self.state_axis, 0))
 
     @contextmanager
-    def _borrowed(self, grad: bool) -> Iterator[None]:
+    def borrowed(self, grad: bool) -> Iterator[None]:
         with _ONE_STEP_AT_A_TIME, ExitStack() as stack:
             for module in self._all_modules:
                 if module.training:
