@@ -39,5 +39,7 @@ from .rollouts.evaluation import evaluate as evaluate
 from .rollouts.recording import record as record
 from .rollouts.replay import replay as replay
 from .rollouts.rollout import Rollout as Rollout
+from .rollouts.snapshots import restore as restore
+from .rollouts.snapshots import snapshot as snapshot
 from .rollouts.storage import open_rollout as open_rollout
 from .rollouts.storage import save_rollout as save_rollout
