@@ -7,3 +7,6 @@ from .epymarl import from_epymarl as from_epymarl
 from .maddpg import from_maddpg as from_maddpg
 from .team import Team as Team
 from .teammate import Teammate as Teammate
+from .attribution import attribute as attribute
+from .credit import Credit as Credit
+from .credit import InteractionMap as InteractionMap

@@ -1,0 +1,170 @@
+"""Splitting a centralized critic's value among teammates."""
+
+from typing import Any
+
+import torch
+
+from mechrl.core.errors import UnknownNameError, require_positive
+from mechrl.teams import credit_methods
+from mechrl.teams.credit import Credit, InteractionMap
+from mechrl.teams.credit_baselines import Reference, reference_for
+from mechrl.teams.credit_masks import PARTS, Masks, masks_for
+from mechrl.teams.credit_methods import Split
+from mechrl.teams.credit_subject import Shows, Subject, subject_of
+
+SHAPLEY = {"shapley": "auto", "exact": "exact", "sampled": "sampled"}
+WITHOUT_BASELINE = ("gradient", "lrp")
+BY_ENTRY = ("integrated_gradients", *WITHOUT_BASELINE)
+METHODS = (*SHAPLEY, "leave_one_out", *BY_ENTRY)
+WAYS_WITH_PARTS = ("together", "apart", *PARTS)
+
+
+def attribute(
+    critic: Any,
+    obs: Any,
+    actions: Any = None,
+    *,
+    baseline: Any = None,
+    background: Any = None,
+    method: str = "shapley",
+    parts: str = "together",
+    mask: str = "slice",
+    shows: Shows | None = None,
+    interactions: bool = False,
+    critic_of: str | None = None,
+    episode: Any = None,
+    draws: int | None = None,
+    samples: int | None = None,
+    steps: int = 32,
+    seed: int = 0,
+) -> Credit:
+    """Each teammate's share of the critic's value in each state.
+
+    This explains the critic, which may be wrong about the team: `teams.return_shares` asks the
+    environment. Against the team's own rollouts a teammate's credit averages zero, so there read its
+    size, or single steps.
+
+    Args:
+        critic: A Team, with `rollout[rows]` as `obs`; or `critic(obs, actions) -> [batch]`, with
+            dicts by teammate. `actions` is None for a state-value critic.
+        baseline: What replaces a teammate that is left out: `(obs, actions)` with one row or one for
+            each state, where None holds that part; or "mean", "zeros", "noop" or "policy". By
+            default, credit is averaged over rows drawn from the team's own rollout.
+        background: `(obs, actions)` or a rollout to average over instead.
+        method: "shapley" (exact up to 10 players, then sampled), "exact", "sampled", "leave_one_out",
+            "integrated_gradients", "gradient" (its length) or "lrp".
+        parts: "together"; "apart", where a teammate's observation and action are two players; or
+            "obs" or "actions", which hold the other as it is.
+        mask: "slice" replaces a teammate's own inputs. "entity" also replaces the entries that
+            describe it in the others' observations.
+        shows: Those entries, as `{teammate: {observer or "state": indices}}`. A Team has its own.
+        interactions: Whether to add each pair's Shapley interaction index.
+        critic_of: Whose critic to explain, where each teammate has one. By default, their mean.
+        episode: Each row's episode, for intervals. A rollout has its own.
+        draws: How many rows of a background to use: 64 of the team's own, or all that are given.
+        samples: Random orders of the teammates, each with its reverse. The default is 32.
+        steps: Points of the midpoint rule, for integrated gradients.
+    """
+    if method not in METHODS:
+        raise UnknownNameError("method", method, METHODS)
+    if parts not in WAYS_WITH_PARTS:
+        raise UnknownNameError("choice of parts", parts, WAYS_WITH_PARTS)
+    require_positive(steps=steps)
+    if method in WITHOUT_BASELINE and (baseline is not None or background is not None):
+        raise ValueError(f"method={method!r} has no baseline. 'integrated_gradients' takes one.")
+    if interactions and method not in SHAPLEY:
+        raise ValueError(f"interactions=True goes with Shapley values, not with method={method!r}.")
+    subject = subject_of(critic, obs, actions, critic_of, shows, episode)
+    reference = None
+    if method not in WITHOUT_BASELINE:
+        reference = reference_for(subject, baseline, background, draws, seed)
+    chosen = _chosen_parts(subject, reference, parts)
+    groups = [[part] for part in chosen] if parts == "apart" or method in BY_ENTRY else [chosen]
+    masks = masks_for(subject, groups, mask)
+    with subject.borrowed():
+        split = _split(method, subject, reference, masks, samples, steps, seed)
+        subject.require_repeatable(split.value)
+    settings = {
+        "method": ("sampled" if split.samples else "exact") if method in SHAPLEY else method,
+        "baseline": reference and reference.name,
+        "parts": chosen,
+        "mask": mask,
+        "critic_of": critic_of,
+        "seed": seed,
+    }
+    pairs = None
+    if interactions and reference:
+        masks, how = masks_for(subject, [chosen], mask), SHAPLEY[method]
+        with subject.borrowed():
+            found = credit_methods.shapley(
+                subject, reference, masks, how, samples, seed, pairs=True
+            )
+        named = settings | {"method": "Shapley interaction"}
+        pairs = InteractionMap(subject.names, found.values.float(), subject.episode, settings=named)
+    return _credit(subject, split, groups, pairs, settings)
+
+
+def _chosen_parts(subject: Subject, reference: Reference | None, parts: str) -> list[str]:
+    read = [part for part in PARTS if part in subject.layout]
+    if parts in PARTS and parts not in read:
+        raise ValueError(
+            "parts='actions' needs a critic that reads actions, and this one has none."
+        )
+    if parts in PARTS:
+        return [parts]
+    return [part for part in read if reference is None or part in reference.parts]
+
+
+def _split(
+    method: str,
+    subject: Subject,
+    reference: Reference | None,
+    masks: Masks,
+    samples: int | None,
+    steps: int,
+    seed: int,
+) -> Split:
+    if reference is None:
+        explain = credit_methods.relevance if method == "lrp" else credit_methods.squared_gradients
+        return explain(subject, masks)
+    if method == "leave_one_out":
+        return credit_methods.leave_one_out(subject, reference, masks)
+    if method == "integrated_gradients":
+        return credit_methods.integrated_gradients(subject, reference, masks, steps)
+    return credit_methods.shapley(subject, reference, masks, SHAPLEY[method], samples, seed)
+
+
+def _credit(
+    subject: Subject,
+    split: Split,
+    groups: list[list[str]],
+    pairs: InteractionMap | None,
+    settings: dict[str, Any],
+) -> Credit:
+    is_double = any(leaf.dtype == torch.double for leaf in subject.point.values())
+    dtype = torch.double if is_double else torch.float
+
+    def by_group(players: torch.Tensor) -> torch.Tensor:
+        return players.unflatten(-1, (len(groups), -1)).movedim(-2, 0).to(dtype)
+
+    def total(players: torch.Tensor | None) -> torch.Tensor | None:
+        # Standard errors add up to a bound, whatever the two parts' correlation.
+        return None if players is None else by_group(players).sum(0)
+
+    values, each = by_group(split.values).sum(0), by_group(split.values)
+    if settings["method"] == "gradient":
+        values, each = values.sqrt(), each.sqrt()
+    return Credit(
+        subject.names,
+        values,
+        split.value.to(dtype),
+        None if split.baseline_value is None else split.baseline_value.to(dtype),
+        {group[0]: x for group, x in zip(groups, each, strict=True) if len(group) == 1},
+        torch.zeros_like(values) if split.errors is None else by_group(split.errors).sum(0),
+        split.samples,
+        total(split.luck),
+        subject.episode,
+        subject.step,
+        pairs,
+        settings=settings,
+    )

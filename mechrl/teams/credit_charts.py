@@ -1,0 +1,102 @@
+"""Charts of credit and of interactions."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import altair as alt
+import numpy as np
+import pandas as pd
+
+from mechrl.core.charts import FINDING, SECOND, signed_scale
+
+if TYPE_CHECKING:
+    from mechrl.teams.credit import Credit, InteractionMap
+
+OKABE_ITO = [FINDING, SECOND, "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
+MOST_EDGES, SIDE = 40, 240
+
+
+def titled(text: str) -> alt.Title:
+    return alt.Title(textwrap.wrap(text, 90), anchor="start", fontSize=12)
+
+
+def colours(names: Sequence[str], field: str = "teammate", legend: bool = True) -> alt.Color:
+    names = list(names)
+    scale = alt.Scale(domain=names, range=OKABE_ITO)
+    scale = scale if len(names) <= len(OKABE_ITO) else alt.Scale(domain=names, scheme="viridis")
+    return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None) if legend else None)
+
+
+def bars(frame: pd.DataFrame, columns: Sequence[str], title: str) -> alt.LayerChart:
+    """A bar for each teammate. `columns` names the value and the ends of its interval."""
+    value, low, high = columns
+    rows = alt.Chart(frame).encode(alt.Y("teammate:N", title=None, sort=None))
+    colour = colours(frame["teammate"].tolist(), legend=False)
+    chart = rows.mark_bar().encode(alt.X(f"{value}:Q", title=title), colour)
+    interval = rows.mark_rule(size=2).encode(x=f"{low}:Q", x2=f"{high}:Q")
+    return alt.layer(chart, interval).properties(width=SIDE, height=alt.Step(26))
+
+
+def credit_chart(credit: "Credit") -> alt.TopLevelMixin:
+    frame = credit.to_frame()
+    charts = [bars(frame, ("size", "size_low", "size_high"), "Mean size of credit")]
+    if credit.settings["method"] != "gradient":
+        charts.insert(0, bars(frame, ("credit", "low", "high"), "Mean credit"))
+    return alt.hconcat(*charts, title=titled(credit.describe()))
+
+
+def time_chart(frame: pd.DataFrame, title: str) -> alt.TopLevelMixin:
+    time = "step" if "step" in frame else "row"
+    lines = alt.Chart(frame[[time, "teammate", "credit"]], title=titled(title)).mark_line()
+    return lines.encode(
+        alt.X(f"{time}:Q", title=time.capitalize()),
+        alt.Y("credit:Q", title="Credit"),
+        colours(frame["teammate"].unique().tolist()),
+    ).properties(width=520, height=200)
+
+
+def interaction_chart(found: "InteractionMap") -> alt.TopLevelMixin:
+    """A graph of the strongest links, beside the whole matrix."""
+    frame, names = found.to_frame(), list(found.names)
+    is_signed = bool((found.values < 0).any())
+    scale = (
+        signed_scale(frame["mean"].abs().max())
+        if is_signed
+        else alt.Scale(scheme="blues", zero=True)
+    )
+    side = alt.Step(min(40, 2 * SIDE // len(names)))
+    matrix = alt.Chart(frame).mark_rect(stroke="white")
+    matrix = matrix.encode(
+        alt.X("other:N", title="Draws on", scale=alt.Scale(domain=names)),
+        alt.Y("teammate:N", title=None, scale=alt.Scale(domain=names)),
+        alt.Color("mean:Q", title="Mean", scale=scale),
+    ).properties(width=side, height=side)
+    both = alt.hconcat(_graph(found), matrix, title=titled(found.describe()), spacing=30)
+    return both.resolve_scale(color="independent").configure_view(stroke=None)
+
+
+def _graph(found: "InteractionMap") -> alt.LayerChart:
+    names, strength = list(found.names), found.strength.numpy()
+    angles = np.arange(len(names)) * 2 * np.pi / len(names) - np.pi / 2 * (len(names) == 2)
+    x, y = np.sin(angles), np.cos(angles)
+    i, j = np.triu_indices(len(names), 1)
+    edges = pd.DataFrame({"x": x[i], "y": y[i], "x2": x[j], "y2": y[j]})
+    edges = edges.assign(strength=(strength[i, j] + strength[j, i]) / 2)
+    edges = edges[edges["strength"] > 0].nlargest(MOST_EDGES, "strength")
+    nodes = pd.DataFrame({"teammate": names, "x": x, "y": y})
+    place = [
+        alt.X("x:Q", axis=None, scale=alt.Scale(domain=[-1.4, 1.4], nice=False)),
+        alt.Y("y:Q", axis=None, scale=alt.Scale(domain=[-1.4, 1.4], nice=False)),
+    ]
+    width = alt.StrokeWidth(
+        "strength:Q", title="Mean size", scale=alt.Scale(range=[0, 12], zero=True)
+    )
+    labels = nodes.assign(y=y + np.where(y < -0.1, -0.22, 0.22))
+    return alt.layer(
+        alt.Chart(edges).mark_rule(color="#8A8F98").encode(*place, width, x2="x2:Q", y2="y2:Q"),
+        alt.Chart(nodes)
+        .mark_circle(size=420, opacity=1)
+        .encode(*place, colours(names, legend=False)),
+        alt.Chart(labels).mark_text().encode(*place, text="teammate:N"),
+    ).properties(width=SIDE, height=SIDE)

@@ -1,0 +1,102 @@
+"""A critic as games: one for each state with each of the rows that it is compared with."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from mechrl.engine import kernels
+from mechrl.engine.coalitions import Present, Worths
+from mechrl.teams.credit_baselines import Reference
+from mechrl.teams.credit_masks import Masks
+from mechrl.teams.credit_subject import Leaves, Subject
+
+MOST_ROWS, ENTRIES_AT_ONCE = 8192, 4_000_000
+MOST_STATES, MOST_PAIRS = 2048, 65_536
+
+
+class CriticGame:
+    """A coalition's worth is the critic's value with everyone else's entries from the reference.
+
+    `pool` holds the states' rows and then the reference's. A pair is a row of each.
+    """
+
+    def __init__(self, subject: Subject, reference: Reference, masks: Masks, states: slice) -> None:
+        self.subject, self.masks, self.draws = subject, masks, reference.draws
+        self.pool = {name: leaf[states] for name, leaf in subject.point.items()}
+        first = next(iter(self.pool.values()))
+        self.states, self.device = len(first), first.device
+        picks = reference.picks[states] if len(reference.picks) > 1 else reference.picks
+        used, picks = picks.to(self.device).unique(return_inverse=True)
+        for name in masks.owned:
+            self.pool[name] = torch.cat([self.pool[name], reference.leaves[name][used]])
+        self.pooled = self.states + len(used)
+        self.own = torch.arange(self.states, device=self.device).repeat_interleave(self.draws)
+        self.other = self.states + picks.expand(self.states, -1).flatten()
+        groups = masks.players // len(subject.keys)
+        self.dead = None if subject.dead is None else subject.dead[states].repeat(1, groups)
+        entries = sum(leaf[0].numel() for leaf in self.pool.values())
+        self.rows = min(max(ENTRIES_AT_ONCE // entries, 2), MOST_ROWS)
+
+    def __len__(self) -> int:
+        return len(self.own)
+
+    def __call__(self, pairs: slice, present: Present) -> Worths:
+        inputs = self.inputs(pairs, present)
+        with _FasterLinear():
+            return self.subject.run(inputs).view(-1, present.shape[1])
+
+    def presence(self, pairs: slice, present: Present) -> Bool[Tensor, "pair coalition player"]:
+        """The dead keep their own entries in every coalition, which gives them no credit."""
+        own, present = self.own[pairs], present.to(self.device)
+        present = present.expand(len(own), -1, -1)
+        return present if self.dead is None else present | self.dead[own, None]
+
+    def inputs(self, pairs: slice, present: Present) -> Leaves:
+        """A fresh row for each coalition of each pair."""
+        own, other, present = self.own[pairs], self.other[pairs], self.presence(pairs, present)
+        sources, found = self.sources(own, other, present), {}
+        for name, owner in self.masks.owners.items():
+            pool = self.pool[name]
+            if isinstance(owner, int):  # Copying whole rows is several times faster than `where`.
+                found[name] = pool.index_select(0, sources[owner])
+            else:
+                mask = self.masks.kept(name, self.states > sources.T).unflatten(0, (len(own), -1))
+                found[name] = torch.where(mask, pool[own, None], pool[other, None]).flatten(0, 1)
+        return found
+
+    def sources(
+        self,
+        own: Int[Tensor, " pair"],
+        other: Int[Tensor, " pair"],
+        present: Bool[Tensor, "pair coalition player"],
+    ) -> Int[Tensor, "player+1 pair*coalition"]:
+        """The row of the pool that each player's entries come from, and then nobody's."""
+        kept = functional.pad(present.permute(2, 0, 1), (0, 0, 0, 0, 0, 1), value=True)
+        return torch.where(kept.contiguous(), own[:, None], other[:, None]).flatten(1)
+
+    def by_draw(self, values: Float[Tensor, "pair *rest"]) -> Float[Tensor, "state draw *rest"]:
+        return values.unflatten(0, (self.states, self.draws))
+
+
+class _FasterLinear(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and not kwargs and all(map(_is_plain, args[:2])):
+            return kernels.linear(*args)
+        return func(*args, **(kwargs or {}))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def games(subject: Subject, reference: Reference, masks: Masks) -> Iterator[CriticGame]:
+    """The states a block at a time, so that memory does not grow with states times draws."""
+    reference.require(masks.owned)
+    size = min(max(MOST_PAIRS // reference.draws, 1), MOST_STATES)
+    for start in range(0, len(subject), size):
+        yield CriticGame(subject, reference, masks, slice(start, start + size))
