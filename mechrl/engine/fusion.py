@@ -138,4 +138,4 @@ class LinearOfMap:
 
 
 def _channels_last(weight: Tensor, channels: int) -> Tensor:
-    return weight.detach().unflatten(1, (channels, -1)).mT.flatten(1)
+    return weight.data.unflatten(1, (channels, -1)).mT.flatten(1)

@@ -18,6 +18,7 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.step import tracking_gradients
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
+from mechrl.engine.backward import FastKernels
 from mechrl.engine.blocks import row_blocks, run_in_blocks
 
 
@@ -69,7 +70,7 @@ def value_and_gradient(
     """`fn(point)`, and each row's gradient. A leaf that no gradient reaches is None."""
     with torch.inference_mode(False), tracking_gradients():
         point = tree.map_leaves(_as_variable, point)
-        with ThroughDetach():
+        with ThroughDetach(), FastKernels():
             value = fn(point)
         found: Sequence[Tensor | None] = [None] * len(tree.leaves(point))
         if value.requires_grad:

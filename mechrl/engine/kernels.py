@@ -1,7 +1,7 @@
 """Faster equals of torch's default kernels."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -27,11 +27,36 @@ def linear(
 
 
 def linear_with(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """`linear` for many batches, with the weights laid out for oneDNN once and not in each call."""
-    if not (weight.is_cpu and weight.dtype == torch.float32 and _has_onednn()):
+    """`linear` for many batches, with the weights laid out for oneDNN once and not in each call.
+
+    The rows have a gradient, and the weights may have none.
+    """
+    if not (
+        weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    ):
         return partial(functional.linear, weight=weight, bias=bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), USUAL_BATCH)
+    forward, backward = _packed(weight, bias), cache(lambda: _packed(weight.T.contiguous(), None))
+    return lambda rows: (
+        _Linear.apply(rows, forward, backward) if rows.requires_grad else forward(rows)
+    )
+
+
+@torch.no_grad()
+def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_BATCH)
+    bias = None if bias is None else bias.data
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, forward: Any, backward: Any) -> Tensor:
+        ctx.transposed = backward
+        return forward(rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transposed()(gradient.contiguous()), None, None
 
 
 def gram(x: Float[Tensor, "row feature"]) -> Float[Tensor, "feature feature"]:

@@ -88,7 +88,8 @@ class _Sheet:
         self.change = (canvas.upright(fill) - self.own).contiguous()
         # The agent's own edits of the observation come after a mask, and before the graph's changes.
         is_plain = canvas.site not in variants.edits and not canvas.whole
-        self.on_graph = self.block.on_graph(canvas.site) if is_plain else None
+        graph = self.block.graph if is_plain else None
+        self.on_graph = graph and self.block.on_graph([graph.sites[canvas.site]])
 
     def score(self, room: Callable[[int], int], effects: Float[Tensor, "row mask"]) -> None:
         boxes, matters = self.masks.boxes, self._matters()
@@ -119,7 +120,7 @@ class _Sheet:
         if self.on_graph is None or len(group) * count == 1:
             return self._on_hooks(group, count)
         rows = torch.arange(count, device=self.own.device).repeat(len(group))
-        return self.on_graph(self._masked(group, count, _around(self.masks.boxes[group])), rows)
+        return self.on_graph([self._masked(group, count, _around(self.masks.boxes[group]))], rows)
 
     def _on_hooks(self, group: Int[Tensor, " mask"], count: int) -> Output:
         masked = self._masked(group, count, (0, 0, *self.own.shape[1:3]))

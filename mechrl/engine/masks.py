@@ -7,7 +7,6 @@ from typing import Protocol
 import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
-from torch.nn import functional
 
 # Masks that are drawn at once to be summed or measured.
 DRAWN_AT_ONCE = 256
@@ -65,18 +64,18 @@ class Drawn:
 
 @dataclass(frozen=True, eq=False)
 class Enlarged:
-    """Coarse masks for each row, stretched over a picture of `size`."""
+    """Coarse masks for each row, stretched over a picture by two matrices."""
 
     masks: Float[Tensor, "batch mask coarse_y coarse_x"]
-    size: tuple[int, int]
+    down: Float[Tensor, "y coarse_y"]
+    across: Float[Tensor, "x coarse_x"]
 
     @property
     def boxes(self) -> Int[Tensor, "mask 4"]:
-        return torch.tensor([0, 0, *self.size]).expand(self.masks.shape[1], 4)
+        return torch.tensor([0, 0, len(self.down), len(self.across)]).expand(self.masks.shape[1], 4)
 
     def crop(self, masks: Tensor, rows: slice, ys: slice, xs: slice) -> Tensor:
-        coarse = self.masks[rows, masks].transpose(0, 1)
-        return functional.interpolate(coarse, self.size, mode="bilinear")[..., ys, xs]
+        return self.down[ys] @ (self.masks[rows, masks].transpose(0, 1) @ self.across[xs].T)
 
 
 def _boxes(down: Shaped[Tensor, "mask y"], across: Shaped[Tensor, "mask x"]) -> Tensor:

@@ -1,8 +1,8 @@
 """Integrating a gradient along the straight path from a baseline to a point."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -11,9 +11,17 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.tree import Tree
 from mechrl.engine.gradients import value_and_gradient
+from mechrl.engine.graph import Graph, Node, Ref
+from mechrl.engine.regions import CASTS
+from mechrl.engine.sparse import COPIES, RESHAPES
+from mechrl.engine.variants import Block, Variants
 
 # A function of some points, and of the row of the batch that each of them belongs to.
 PointFunction: TypeAlias = Callable[[Tree, Int[Tensor, " point"]], Float[Tensor, " point"]]
+BySite: TypeAlias = Mapping[str, Float[Tensor, "batch *site"]]
+
+LINEAR_IN_ALL = RESHAPES | COPIES | CASTS | {"add", "sub", "neg", "cat", "permute", "transpose"}
+LINEAR_IN_FIRST = {"linear", "conv2d", "conv1d", "mul", "div", "truediv", "getitem", "avg_pool2d"}
 
 
 def mean_gradient(fn: PointFunction, start: Tree, end: Tree, steps: int, at_once: int) -> Tree:
@@ -22,20 +30,136 @@ def mean_gradient(fn: PointFunction, start: Tree, end: Tree, steps: int, at_once
     Times `end - start`, that is integrated gradients. Both are trees of floats with the same
     shapes, and `fn` is called with `at_once` points at most.
     """
-    totals = tree.map_leaves(torch.zeros_like, end)
-    points = torch.arange(tree.row_count(end) * steps, device=tree.leaves(end)[0].device)
-    for chunk in points.split(at_once):
-        rows, shares = chunk // steps, (chunk % steps + 0.5) / steps
-        between = tree.map_leaves(partial(_between, rows, shares), start, end)
-        _, found = value_and_gradient(lambda point, rows=rows: fn(point, rows), between)
-        tree.map_leaves(partial(_add_to_rows, rows), totals, found)
-    return tree.map_leaves(lambda total: total / steps, totals)
+    shares = (torch.arange(steps, device=tree.leaves(end)[0].device) + 0.5) / steps
+
+    def between(rows: slice, samples: slice, start: Tensor, end: Tensor) -> Tensor:
+        along = shares[samples].to(end).view(-1, *[1] * (end.ndim - 1))
+        return torch.addcmul(start[rows, None], along, (end[rows] - start[rows])[:, None])
+
+    def points(rows: slice, samples: slice) -> Tree:
+        return tree.map_leaves(partial(between, rows, samples), start, end)
+
+    return gradient_over_samples(fn, points, end, steps, at_once)
 
 
-def _between(rows: Tensor, shares: Tensor, start: Tensor, end: Tensor) -> Tensor:
-    return torch.lerp(start[rows], end[rows], shares.to(end).view(-1, *[1] * (end.ndim - 1)))
+def gradient_over_samples(
+    fn: PointFunction, points: Callable[[slice, slice], Tree], like: Tree, count: int, at_once: int
+) -> Tree:
+    """Each row's mean gradient over `count` points. `points(rows, samples)` has those two axes."""
+    totals = tree.map_leaves(torch.zeros_like, like)
+    every_row = torch.arange(tree.row_count(like), device=tree.leaves(like)[0].device)
+    samples = -(-count // -(-count // at_once))
+    for first_row in range(0, len(every_row), at_once // samples):
+        rows = slice(first_row, first_row + at_once // samples)
+        for first in range(0, count, samples):
+            grid = points(rows, slice(first, first + samples))
+            owners = every_row[rows].repeat_interleave(min(samples, count - first))
+            flat = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), grid)
+            _, found = value_and_gradient(lambda point, rows=owners: fn(point, rows), flat)
+            tree.map_leaves(_add_samples, tree.take(totals, rows), found)
+    return tree.map_leaves(lambda total: total.div_(count), totals)
 
 
-def _add_to_rows(rows: Tensor, total: Tensor, gradient: Tensor | None) -> None:
+def _add_samples(total: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None:
-        total.index_add_(0, rows, gradient)
+        total += gradient.unflatten(0, (len(total), -1)).sum(1)
+
+
+def mean_gradient_on_graph(
+    variants: Variants, fn: PointFunction, start: BySite, end: BySite, steps: int, at_once: int
+) -> BySite:
+    """`mean_gradient` of an agent's target, with the linear layers that come first run once a path.
+
+    A straight path is still straight after them. `fn` gives the same target through the hooks,
+    which check the graph and take over where it is missing or wrong.
+    """
+    found = []
+    for block in variants.blocks():
+        rows = torch.arange(len(variants.inputs), device=variants.agent.device)[block.rows]
+        ends = tree.take((start, end), block.rows)
+
+        def on_hooks(points: Tree, within: Tensor, rows: Tensor = rows) -> Tensor:
+            return fn(points, rows[within])
+
+        plain = partial(mean_gradient, on_hooks, steps=steps, at_once=at_once)
+        if block.graph is None:
+            found.append(plain(*ends))
+            continue
+        fast = _Split(block, block.graph, list(end))
+        sample = tree.take(ends, slice(2))
+        is_right = _close(fast.mean_gradient(*sample, 1, 2), plain(*sample, steps=1))
+        found.append(fast.mean_gradient(*ends, steps, at_once) if is_right else plain(*ends))
+    return tree.concatenate(found)
+
+
+class _Split:
+    """A block's graph, cut where it stops being linear in some sites."""
+
+    def __init__(self, block: Block, graph: Graph, sites: Collection[str]) -> None:
+        self.block, self.graph = block, graph
+        inputs = [*tree.named_leaves("obs", block.inputs.obs)]
+        inputs += tree.named_leaves("state", block.inputs.state)
+        self.starts = {x: inputs.index(x) if x in inputs else graph.sites[x] for x in sites}
+        moving = set().union(*map(graph.downstream, self.starts.values())) & block.values.keys()
+        linear = set(self.starts.values())
+        for index in sorted(moving - linear):
+            node = graph.nodes[index]
+            is_plain = node.site not in block.variants.edits
+            moved = [read for read in node.reads if read in moving]
+            if (
+                is_plain
+                and linear.issuperset(moved)
+                and _is_linear(node, moved, block.values[index])
+            ):
+                linear.add(index)
+        read = {x for index in moving - linear for x in graph.nodes[index].reads}
+        self.cut = sorted(linear & (read | set(block.ends)))
+        fixed = {x for x in block.values if x not in linear and graph.nodes[x].layout is not None}
+        self.order = graph.upstream(self.cut, known={*self.starts.values(), *fixed})
+        self.fixed = fixed & {read for index in self.order for read in graph.nodes[index].reads}
+        self.rest = block.on_graph(self.cut)
+
+    def mean_gradient(self, start: BySite, end: BySite, steps: int, at_once: int) -> BySite:
+        def pulled_back(points: BySite) -> Tensor:
+            pairs = zip(self._at_cut(points), at_cut, strict=True)
+            return torch.stack([(values * weights).sum() for values, weights in pairs])
+
+        if not self.cut:
+            return tree.map_leaves(torch.zeros_like, end)
+        with torch.no_grad():
+            ends = self._at_cut(start), self._at_cut(end)
+        at_cut = mean_gradient(self._target, *ends, steps, at_once)
+        found = value_and_gradient(pulled_back, end)[1]
+        return {name: torch.zeros_like(end[name]) if x is None else x for name, x in found.items()}
+
+    def _at_cut(self, points: BySite) -> list[Tensor]:
+        """The values at the cut, for the first rows of the block."""
+        batch, size = tree.row_count(points), len(self.block.inputs)
+        values = {self.starts[name]: point for name, point in points.items()}
+        rows = torch.arange(batch, device=self.block.agent.device)
+        for index in self.fixed:
+            layout = self.graph.nodes[index].layout
+            values[index] = layout and layout.take(self.block.values[index], size, rows)
+        for index in self.order:
+            values[index] = self.graph.nodes[index].run(values, batch)
+        return [values[index] for index in self.cut]
+
+    def _target(self, at_cut: list[Tensor], rows: Tensor) -> Tensor:
+        if len(rows) == 1:  # A graph is never run on one row.
+            return self._target([x.expand(2, *x.shape[1:]) for x in at_cut], rows.repeat(2))[:1]
+        return self.block.measure(self.rest(at_cut, rows), rows)
+
+
+def _is_linear(node: Node, moved: list[int], value: Any) -> bool:
+    if node.layout is None or not node.layout.batch_first:
+        return False
+    if not value.is_floating_point():
+        return node.name in RESHAPES | COPIES | {"permute", "transpose"}
+    only_first = len(moved) == 1 and node.args[:1] == (Ref(moved[0]),)
+    return node.name in LINEAR_IN_ALL or (
+        node.name in LINEAR_IN_FIRST and only_first and "rounding_mode" not in node.kwargs
+    )
+
+
+def _close(fast: BySite, hooked: BySite) -> bool:
+    return all((fast[name] - x).norm() <= 1e-3 * x.norm() for name, x in hooked.items())

@@ -17,42 +17,43 @@ Change: TypeAlias = Sparse | Region
 
 
 class Rerun:
-    """The part of a graph between one node and the outputs, over a baseline run's values."""
+    """The part of a graph between some nodes and the outputs, over a baseline run's values."""
 
     def __init__(
         self,
         graph: Graph,
         baseline: Mapping[int, Any],
         batch: int,
-        start: int,
+        starts: Sequence[int],
         read: Sequence[str],
         prepared: dict[int, Any],
     ) -> None:
         self.graph, self.baseline, self.batch, self.read = graph, baseline, batch, read
-        self.start = start
-        self.affected = graph.downstream(self.start)
+        self.starts = starts
+        self.affected: set[int] = set().union(*map(graph.downstream, starts))
         ends = [*graph.output_nodes, *(graph.sites[name] for name in read)]
-        self.order = graph.upstream(ends, known={self.start, *baseline.keys() - self.affected})
+        self.order = graph.upstream(ends, known={*starts, *baseline.keys() - self.affected})
         self.faster = faster_nodes(graph, self.order, ends, prepared)
         self._finished_after = _last_readers(graph, self.order, ends)
 
     @property
     def widest_row(self) -> int:
         """The most entries that a variant takes in any one value that it recomputes."""
-        layouts = [self.graph.nodes[index].layout for index in (self.start, *self.order)]
+        layouts = [self.graph.nodes[index].layout for index in (*self.starts, *self.order)]
         return max(layout.row_size for layout in layouts if layout is not None)
 
     def run(
-        self, changed: Change | Tensor, rows: Int[Tensor, " variant"], edits: SiteEdits
+        self, changed: Sequence[Change | Tensor], rows: Int[Tensor, " variant"], edits: SiteEdits
     ) -> Output:
-        """The outputs when the first node is `changed`. `edits` apply to sites after it."""
+        """The outputs when the starts are `changed`. `edits` apply to sites after them."""
         sparse: dict[int, Change] = {}
         values = _Values(self, sparse, rows)
 
         def keep(index: int, value: Any) -> None:
             (sparse if isinstance(value, Change) else values)[index] = value
 
-        keep(self.start, changed)
+        for start, value in zip(self.starts, changed, strict=True):
+            keep(start, value)
         for index in self.order:
             node = self.graph.nodes[index]
             if node.site in edits:
@@ -66,7 +67,9 @@ class Rerun:
         return self.graph.read_output(values.__getitem__, self.read)
 
     def _follow(self, index: int, node: Node, sparse: Mapping[int, Change]) -> Any:
-        if isinstance(sparse.get(self.start), Region):
+        if not sparse:
+            return None
+        if isinstance(sparse.get(self.starts[0]), Region):
             return self._follow_region(index, self.faster.get(index, node), sparse)
         changed = [read for read in node.reads if read in self.affected]
         if len(changed) != 1 or node.args[:1] != (Ref(changed[0]),):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float, Int, Shaped
@@ -19,13 +19,15 @@ from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.engine.blocks import row_blocks, run_in_blocks
 from mechrl.engine.capture import recall_or_capture
 from mechrl.engine.changes import Changes, Entries, Replacements
-from mechrl.engine.graph import Graph, SiteEdits
+from mechrl.engine.graph import SiteEdits
 from mechrl.engine.rerun import Change, Rerun
 
 # Entries in one tensor of a batch of variants: small enough to stay in a processor's cache, or large
 # enough to fill a GPU.
 CHUNK_ENTRIES = {"cpu": 1_000_000, "cuda": 128_000_000}
 VARIANTS_CHECKED = 4
+
+GraphRun: TypeAlias = Callable[[Sequence[Change | Tensor], Int[Tensor, " variant"]], Output]
 
 
 class Variants:
@@ -76,16 +78,16 @@ class Block:
         self._every_row = torch.arange(len(self.inputs), device=self._source_rows.device)
         self._prepared: dict[int, Any] = {}
         # A graph may hold a bare .squeeze(), so it is never run on one row.
-        self._graph = variants.graph if len(self.inputs) > 1 else None
-        if self._graph is not None:
-            self._values = self._graph.run(self.inputs, self._edits(self._every_row))
-            raw = self._graph.read_output(self._values.__getitem__, variants.sites)
+        self.graph = variants.graph if len(self.inputs) > 1 else None
+        if self.graph is not None:
+            self.values = self.graph.run(self.inputs, self._edits(self._every_row))
+            raw = self.graph.read_output(self.values.__getitem__, variants.sites)
             self.output = self._complete(raw, self._every_row)
             ends = self._every_row[[0, -1]]
             hooked = self.agent.run(self.inputs[ends], (), self._edit_context(ends))
             if not agree(replace(self.output, cache=None)[ends], hooked):
-                self._graph = None
-        if self._graph is None:
+                self.graph = None
+        if self.graph is None:
             sites = [*variants.sites, *variants.read]
             self.output = self.agent.run(self.inputs, sites, self._edit_context(self._every_row))
         self.activations = self.output.cache or {}
@@ -119,19 +121,26 @@ class Block:
     def _runner(self, sample: Changes) -> tuple[Callable[[Changes], Output], int]:
         """The fastest way to run variants like `sample` that is right on it, and its batch size."""
         budget = CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
-        if self._graph is not None:
-            rerun = self._rerun(self._graph, sample.site)
+        if self.graph is not None:
+            rerun = self._rerun([self.graph.sites[sample.site]])
             run = partial(self._on_graph, rerun)
             if agree(run(sample), self._on_hooks(sample)):
                 return run, max(budget // rerun.widest_row, 2)
         widest = max(shape.numel() for shape in self.agent.sites.values())
         return self._on_hooks, max(budget // widest, 1) if self.agent.network.batched else 1
 
-    def on_graph(self, site: str) -> Callable[[Change | Tensor, Tensor], Output] | None:
-        """`run(changed, rows)` for changes at `site`, where there is a graph. Check it on a sample."""
-        if self._graph is None:
-            return None
-        rerun = self._rerun(self._graph, site)
+    @property
+    def ends(self) -> list[int]:
+        """The nodes of the graph that the target may read."""
+        assert self.graph is not None
+        return [
+            *self.graph.output_nodes,
+            *(self.graph.sites[x] for x in self.variants.read.values()),
+        ]
+
+    def on_graph(self, nodes: Sequence[int]) -> GraphRun:
+        """`run(changed, rows)` for changes at these nodes of the graph. Check it on a sample."""
+        rerun = self._rerun(nodes)
         return lambda changed, rows: self._complete(
             rerun.run(changed, rows, self._edits(rows)), rows
         )
@@ -140,9 +149,10 @@ class Block:
         """A full pass on inputs that stand for these rows of the block."""
         return self.agent.run(inputs, list(self.variants.read), self._edit_context(rows))
 
-    def _rerun(self, graph: Graph, site: str) -> Rerun:
+    def _rerun(self, nodes: Sequence[int]) -> Rerun:
+        assert self.graph is not None
         read = list(self.variants.read.values())
-        return Rerun(graph, self._values, len(self.inputs), graph.sites[site], read, self._prepared)
+        return Rerun(self.graph, self.values, len(self.inputs), nodes, read, self._prepared)
 
     def _on_hooks(self, changes: Changes) -> Output:
         edit = Edit(changes.site, changes.written_into, carry=self.variants.carry)
@@ -155,7 +165,7 @@ class Block:
         rows = changes.rows
         if len(rows) == 1:
             return self._on_hooks(changes)
-        output = rerun.run(changes.made_to(self._values[rerun.start]), rows, self._edits(rows))
+        output = rerun.run([changes.made_to(self.values[rerun.starts[0]])], rows, self._edits(rows))
         if not self.variants.carry and self.agent.network.is_memory(changes.site):
             output = replace(output, state=tree.take(self.output.state, rows))
         return self._complete(output, rows)

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from mechrl.core import targets, tree
 from mechrl.core.agent import Agent
-from mechrl.core.errors import require_positive
+from mechrl.core.errors import NotApplicableError, require_memory, require_positive
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.gradients import value_and_gradient
-from mechrl.engine.paths import mean_gradient
+from mechrl.engine.paths import gradient_over_samples, mean_gradient_on_graph
 from mechrl.saliency.continuous import continuous_parts
+from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Points, Question, as_float
 from mechrl.saliency.result import Saliency
 
@@ -26,10 +27,28 @@ def gradient(
     state: Tree = None,
     site: str | None = None,
 ) -> Saliency:
-    """The target's gradient (Simonyan et al. 2014), per unit of the observation as it is given."""
+    """The target's gradient (Simonyan et al. 2014), per unit of the observation as it is given.
+
+    `site` attributes to a hidden site, as for an observation of codes, which has no gradient.
+    """
     question = Question(agent, obs, state, target)
-    found = _gradients(question, _points(question, site))
+    found = gradients_at(question, real_points(question, site))
     return question.result("gradient", found, channels="length")
+
+
+def input_x_gradient(
+    agent: Agent,
+    obs: Any,
+    *,
+    target: Target = targets.chosen_action,
+    state: Tree = None,
+    site: str | None = None,
+) -> Saliency:
+    """Each entry times its gradient (Shrikumar et al. 2016): to first order, the cost of zeroing it."""
+    question = Question(agent, obs, state, target)
+    points = real_points(question, site)
+    found = {name: x.mul_(points[name]) for name, x in gradients_at(question, points).items()}
+    return question.result("input_x_gradient", found, baseline=0.0)
 
 
 def integrated_gradients(
@@ -48,50 +67,159 @@ def integrated_gradients(
     An entry that equals its baseline gets nothing, however much it matters.
 
     Args:
-        baseline: A number, one observation or one for each row.
+        site: A hidden site, whose path starts at its value on the baseline.
+        baseline: A number, one observation, one for each row, "background", "blur" or "mean".
         state_baseline: "initial" or a state, to explain memory too. Otherwise it is held as it is.
         steps: Points of the midpoint rule. Raise it until `.relative_error` is small.
     """
     require_positive(steps=steps)
     question = Question(agent, obs, state, target)
-    end = _points(question, site)
-    if site is not None:
-        blank = tree.map_named(
-            lambda name, leaf: question.like(name, baseline, "baseline").to(leaf.dtype),
-            "obs",
-            question.inputs.obs,
-        )
-        start = {name: question.activations(name, blank) for name in end}
-    else:
-        start = {n: question.like(n, baseline, "baseline") for n in end if n.startswith("obs")}
-        if state_baseline is not None:
-            blank = agent.inputs(question.inputs, state_baseline).state
-            start |= {
-                n: as_float(x) for n, x in tree.named_leaves("state", blank).items() if n in end
-            }
-        end = {name: end[name] for name in start}
-    mean = mean_gradient(question.at, start, end, steps, 256)
+    end = real_points(question, site)
+    start = _starts(question, end, baseline, state_baseline)
+    end = {name: end[name] for name in start}
+    variants = question.variants([name for name in end if name not in question.leaves])
+    mean = mean_gradient_on_graph(variants, question.at, start, end, steps, question.at_once)
+    _require_connected(question, end, mean)
     return question.result(
         "integrated_gradients",
-        {name: mean[name] * (end[name] - start[name]) for name in end},
+        {name: (end[name] - start[name]).mul_(mean[name]) for name in end},
         baseline=baseline,
         explained=question.value - question.at_every_row(start),
         steps=steps,
     )
 
 
-def _points(question: Question, site: str | None) -> dict[str, Tensor]:
-    if site is not None:
-        return {site: question.activations(site)}
-    remedy = "Pass site= to attribute at a later site, or use occlusion."
-    return {name: as_float(question.leaves[name]) for name in continuous_parts(question, remedy)}
+def smoothgrad(
+    agent: Agent,
+    obs: Any,
+    *,
+    target: Target = targets.chosen_action,
+    state: Tree = None,
+    site: str | None = None,
+    samples: int = 50,
+    noise: float = 0.15,
+    std: Any = None,
+    seed: int = 0,
+) -> Saliency:
+    """The mean gradient under Gaussian noise (Smilkov et al. 2017). The state is held as it is.
+
+    All rows meet the same draws, so a row's map does not depend on the others.
+
+    Args:
+        noise: The standard deviation, as a share of the range of each row's entries.
+        std: The standard deviation itself: a number, or one for each entry of an observation. Use
+            it for a vector whose entries have different units.
+    """
+    require_positive(samples=samples)
+    if not 0 <= noise < torch.inf or (std is not None and site is not None):
+        raise ValueError("noise= must be at least 0, and std= is for observations, not for a site.")
+    question = Question(agent, obs, state, target)
+    real = real_points(question, site)
+    real = {name: x for name, x in real.items() if name in question.obs_parts or site}
+    require_memory(
+        4 * samples * sum(x[0].numel() for x in real.values()), "Noise", "Lower samples=."
+    )
+    generator, draws, spreads = torch.Generator().manual_seed(seed), {}, {}
+    for name, values in real.items():
+        draws[name] = torch.randn(samples, *values.shape[1:], generator=generator).to(values)
+        spreads[name] = noise * _range(values) if std is None else question.like(name, std, "std")
+
+    def noisy(rows: slice, drawn: slice) -> Points:
+        return {
+            name: torch.addcmul(x[rows, None], spreads[name][rows, None], draws[name][drawn])
+            for name, x in real.items()
+        }
+
+    found = gradient_over_samples(question.at, noisy, real, samples, question.at_once)
+    _require_connected(question, real, found)
+    amount = (
+        {"noise": noise} if std is None else {"std": std if isinstance(std, float) else "given"}
+    )
+    return question.result(
+        "smoothgrad", found, channels="length", samples=samples, seed=seed, **amount
+    )
 
 
-def _gradients(question: Question, points: Points) -> dict[str, Tensor]:
-    found = {name: torch.zeros_like(values) for name, values in points.items()}
-    for rows in question.blocks():
-        _, block = value_and_gradient(partial(question.at, rows=rows), tree.take(points, rows))
-        for name, values in block.items():
-            if values is not None:
-                found[name][rows] = values
+def real_points(question: Question, site: str | None) -> dict[str, Tensor]:
+    """A site's values, or else those of each part of the input that has a gradient."""
+    name = site and question.agent.sites.info(site).name
+    if name and name not in question.leaves:
+        values = question.activations(name)
+        if not values.is_floating_point():
+            raise NotApplicableError(f"{site!r} holds whole numbers. Use a site that follows it.")
+        return {name: values}
+    parts = continuous_parts(question, "Pass site= to attribute at a later site, or use occlusion.")
+    if name and name not in parts:
+        raise NotApplicableError(f"No gradient reaches {name}. Use a site that follows it.")
+    return {part: as_float(question.leaves[part]) for part in ([name] if name else parts)}
+
+
+def gradients_at(question: Question, real: Points) -> dict[str, Tensor]:
+    """The target's gradient at sites that hold their real values."""
+    found, values = {name: torch.zeros_like(x) for name, x in real.items()}, []
+    for first in range(0, len(question), question.at_once):
+        rows = slice(first, first + question.at_once)
+        target = partial(question.as_it_is, rows=question.rows[rows])
+        value, block = value_and_gradient(target, tree.take(real, rows))
+        values.append(value)
+        for name, gradients in block.items():
+            if gradients is not None:
+                found[name][rows] = gradients
+    question.value = torch.cat(values)
+    _require_connected(question, real, found)
     return found
+
+
+def _require_connected(question: Question, real: Points, found: Points) -> None:
+    """A gradient of zero is an answer only if the target does not get there some other way."""
+    for name in (name for name, values in found.items() if not values[0].any()):
+        point = real[name][:1]
+
+        def target(values: Tensor, name: str = name) -> Tensor:
+            return question.at({name: values}, question.rows[:1])
+
+        value, gradients = value_and_gradient(target, point)
+        jolt = torch.randn(point.shape, generator=torch.Generator().manual_seed(0)).to(point)
+        moved = (point + sign * jolt * (1 + point.abs().max()) for sign in (10, -10))
+        if gradients is None and not all(
+            torch.allclose(target(x), value, atol=1e-5) for x in moved
+        ):
+            raise NotApplicableError(
+                f"The target depends on {name!r}, but no gradient gets there. Something on the way "
+                "is an argmax, runs under no_grad, or leaves torch. Use occlusion."
+            )
+
+
+def _starts(question: Question, end: Points, baseline: Any, state_baseline: Tree) -> Points:
+    def blank(name: str) -> Tensor:
+        if isinstance(baseline, str):
+            return Masker(question, name, baseline).fill(slice(None))
+        return question.like(name, baseline, "baseline")
+
+    def in_own_type(name: str, leaf: Tensor) -> Tensor:
+        values = blank(name)
+        return (
+            values.to(leaf.dtype)
+            if torch.equal(values.to(leaf.dtype).to(values), values)
+            else values
+        )
+
+    if not end.keys() <= question.leaves.keys():
+        if state_baseline is not None:
+            raise ValueError(
+                "state_baseline= explains the state itself, so it cannot go with site=."
+            )
+        obs = tree.map_named(in_own_type, "obs", question.inputs.obs)
+        return {name: question.activations(name, obs) for name in end}
+    start = {name: blank(name) for name in end if name in question.obs_parts}
+    if state_baseline is not None:
+        state = question.agent.inputs(question.inputs, state_baseline).state
+        start |= {n: as_float(x) for n, x in tree.named_leaves("state", state).items() if n in end}
+    if not start:
+        raise ValueError("A path to the state needs state_baseline=, such as 'initial'.")
+    return start
+
+
+def _range(values: Tensor) -> Tensor:
+    flat = values.reshape(len(values), -1)
+    return (flat.amax(1) - flat.amin(1)).view(-1, *[1] * (values.ndim - 1))

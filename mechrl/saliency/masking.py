@@ -11,7 +11,6 @@ from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.targets import Target
 from mechrl.engine.masking import Canvas, masked_effects
 from mechrl.engine.masks import Drawn, Masks
-from mechrl.engine.variants import Variants
 from mechrl.saliency.continuous import takes_fractions
 from mechrl.saliency.filters import filtered, gaussian
 from mechrl.saliency.layout import Axes, as_planes, checked_axes, part_named, spread
@@ -66,10 +65,9 @@ class Masker:
         self, masks: Masks | Shaped[Tensor, "*batch mask y x"], target: Target | None = None
     ) -> Float[Tensor, "batch mask"]:
         """The target under each mask, less the real one. A mask is 1 where the fill shows."""
-        question = self.question
         if isinstance(masks, Tensor):
             masks = self._drawn(masks)
-        variants = Variants(question.agent, question.inputs, target or question.target, [self.name])
+        variants = self.question.variants([self.name], target)
         whole = self.is_codes and not self.leaf.is_floating_point()
         return masked_effects(variants, Canvas(self.name, self.axes, self.fill, whole), masks)
 

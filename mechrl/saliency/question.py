@@ -1,7 +1,7 @@
 """What every saliency method starts from: an agent's decisions, and a target that is tied to them."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any, Literal
 
@@ -13,11 +13,12 @@ from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.errors import DivergedError, require_memory
-from mechrl.core.inputs import Inputs, as_tensor
+from mechrl.core.inputs import Context, Inputs, as_tensor
 from mechrl.core.output import Output
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.engine.variants import CHUNK_ENTRIES, Variants
 from mechrl.saliency.result import Saliency
 
 # Values for some sites, by name: "obs", "obs.image", "state[0]" or a hidden site.
@@ -56,6 +57,19 @@ class Question:
         """The rows, in pieces whose activations fit in memory."""
         return (self.rows[block] for block in row_blocks(self.agent, len(self)))
 
+    @property
+    def at_once(self) -> int:
+        """How many points to differentiate in one pass."""
+        budget = 2 * CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
+        widest = max(shape.numel() for shape in self.agent.sites.values())
+        return max(min(budget // widest, next(row_blocks(self.agent, 1)).stop), 1)
+
+    def variants(self, sites: Sequence[str], target: Target | None = None) -> Variants:
+        """The engine for many changes at `sites`, which shares this question's real outputs."""
+        variants = Variants(self.agent, self.inputs, target or self.target, sites)
+        variants.target_context = self._target_context
+        return variants
+
     def measure(self, output: Output, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
         """The target, if these rows gave `output`."""
         return self._measure(output, replace(self._target_context, rows=rows))
@@ -90,14 +104,24 @@ class Question:
         """The target in these rows, with some sites set to `points`."""
         return self.measure(self.run(points, rows), rows)
 
+    def as_it_is(self, points: Points, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
+        """`at` for points that hold the real values, whose pass serves as its own baseline."""
+        output, usual = self.run(points, rows), self._target_context
+        return self._measure(
+            output, _Unchanged(usual.source, rows, usual.read_unedited, own=output)
+        )
+
     @torch.no_grad()
     def at_every_row(self, points: Points) -> Float[Tensor, " batch"]:
         return torch.cat([self.at(tree.take(points, rows), rows) for rows in self.blocks()])
 
     @cached_property
+    @torch.no_grad()
     def value(self) -> Float[Tensor, " batch"]:
         """The target on the real inputs."""
-        return self.at_every_row({})
+        if sites_read_by(self.target):
+            return self.at_every_row({})
+        return self.measure(self._target_context.read_unedited(()), self.rows)
 
     @torch.no_grad()
     def activations(self, site: str, obs: Tree = None) -> Float[Tensor, "batch *site"]:
@@ -165,6 +189,15 @@ class Question:
             *tree.map_leaves(lambda x: x.detach().cpu(), (*rest, self.episode, self.inputs.step)),
             settings=about | settings,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class _Unchanged(Context):
+    own: Output = field(kw_only=True)
+
+    @property
+    def baseline(self) -> Output:
+        return self.own.map(lambda part: part.data)  # A pass for gradients ignores .detach().
 
 
 def as_float(values: Tensor) -> Tensor:

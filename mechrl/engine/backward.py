@@ -1,0 +1,72 @@
+"""Faster kernels for passes that need the input's gradient and not the weights'."""
+
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.utils import _pair
+from torch.overrides import TorchFunctionMode
+
+from mechrl.engine import kernels
+
+# oneDNN works on this many channels at once, and wastes the difference on fewer.
+CHANNELS_AT_ONCE = 16
+
+
+class FastKernels(TorchFunctionMode):
+    """Convolves channels-last, and lets `view` take what comes of that."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.conv2d:
+            func = _conv2d
+        elif func in (Tensor.view, Tensor.view_as) and not args[0].is_contiguous():
+            func = kernels.FASTER[func]
+        return func(*args, **(kwargs or {}))
+
+
+def _conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    is_plain = groups == 1 and set(_pair(dilation)) == {1} and not isinstance(padding, str)
+    is_fixed = all(isinstance(x, nn.Parameter | None) for x in (weight, bias))
+    is_narrow = input.ndim == 4 and input.shape[1] < CHANNELS_AT_ONCE and min(_pair(stride)) > 1
+    if is_plain and is_fixed and is_narrow and input.is_cpu:
+        return _StridedConv.apply(input, weight, bias, _pair(stride), _pair(padding))
+    return kernels.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
+class _StridedConv(torch.autograd.Function):
+    """A first layer, whose gradient is a plain convolution with a channel for each pixel of a stride.
+
+    On four Atari frames that is several times as fast as oneDNN's own.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
+        ctx.weight, ctx.geometry, ctx.size = weight, geometry, input.shape[2:]
+        return kernels.conv2d(input, weight, bias, *geometry)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (step_y, step_x), (top, left) = ctx.geometry
+        height, width = ctx.weight.shape[2:]
+        weight = functional.pad(ctx.weight, (0, -width % step_x, 0, -height % step_y))
+        weight = rearrange(weight, "o c (y i) (x j) -> (i j c) o y x", i=step_y, j=step_x).flip(
+            2, 3
+        )
+        cells = kernels.conv2d(
+            gradient, weight, None, 1, (weight.shape[2] - 1, weight.shape[3] - 1)
+        )
+        pixels = rearrange(cells, "b (i j c) y x -> b (y i) (x j) c", i=step_y, j=step_x)
+        bottom, right = (ctx.size[0] + top - pixels.shape[1], ctx.size[1] + left - pixels.shape[2])
+        if any(margins := (0, 0, -left, right, -top, bottom)):
+            pixels = functional.pad(pixels, margins)
+        return pixels.permute(0, 3, 1, 2), None, None, None, None
