@@ -6,7 +6,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from mechrl.rollouts.environments import Env, make_env
+from mechrl.rollouts.environments import Env, env_name, is_atari, make_env
 
 SIZE, STACK, SKIP, MOST_NOOPS = 84, 4, 4, 30
 # Shrinking 210 rows to 84 turns each band of 5 rows into 2, without regard to its neighbours.
@@ -24,11 +24,31 @@ def make_atari(env_id: str, *, pad_with_first: bool = False) -> Env:
     return AtariFrames(game, sticky, pad_with_first)
 
 
+def set_game_mode(env: Env, mode: int | None = None, difficulty: int | None = None) -> None:
+    """Move an Atari game's switches, for all episodes from its next reset on."""
+    game: Any = env.unwrapped
+    if not is_atari(env):
+        raise ValueError(f"Only Atari games have modes, and {env_name(env)} is not one.")
+    for what, wanted, offered in (
+        ("mode", mode, game.ale.getAvailableModes()),
+        ("difficulty", difficulty, game.ale.getAvailableDifficulties()),
+    ):
+        if wanted is not None and wanted not in offered:
+            raise ValueError(f"{env_name(env)} has no {what} {wanted!r}, only {offered}.")
+        if wanted is not None:
+            setattr(game, f"_game_{what}", wanted)
+    game.load_game()
+    if env.has_wrapper_attr("note_start"):
+        env.get_wrapper_attr("note_start")()
+
+
 class AtariFrames(gym.Wrapper[Any, Any, Any, Any]):
     """Drives the emulator directly, and draws sticky actions itself.
 
     Seeding the emulator's own generator means loading the ROM again, which takes as long as 200 steps.
     """
+
+    stack_size = STACK
 
     def __init__(self, game: Any, sticky: float, pad_with_first: bool) -> None:
         super().__init__(game)
@@ -37,13 +57,17 @@ class AtariFrames(gym.Wrapper[Any, Any, Any, Any]):
         if tuple(self._ale.getScreenDims()) != (HEIGHT, WIDTH):
             raise ValueError(f"{game.spec.id} has another screen size. Use Gymnasium's wrappers.")
         self._actions = [action.value for action in game._action_set]
-        self._ale.reset_game()
-        self._start = self._ale.cloneState(include_rng=True)
+        self.note_start()
         self._screens = np.zeros((2, HEIGHT, WIDTH), np.uint8)
         self._shown = np.zeros((BANDS, HEIGHT * WIDTH // BANDS), np.uint8)
         self._frame = np.zeros((BANDS, SIZE * SIZE // BANDS), np.uint8)
         self._stack = np.zeros((STACK, SIZE, SIZE), np.uint8)
         self._held = 0
+
+    def note_start(self) -> None:
+        """Begin each episode as the emulator now begins a game."""
+        self._ale.reset_game()
+        self._start = self._ale.cloneState(include_rng=True)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:

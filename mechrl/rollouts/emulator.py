@@ -44,12 +44,15 @@ class EmulatorState:
             "cannot. Make the game with repeat_action_probability=0."
         )
 
-    def load(self, game: Any) -> None:
+    def load(self, game: Any, changed: Any = None) -> None:
+        """Go back, or to `changed`: a state without a generator that stands in for the saved one."""
         ale = game.ale
         if self.stuck:
             ale.restoreState(self.state)
             _after(ale, self.held, self.stuck + 1)
         ale.restoreState(self.state)
+        if changed is not None:
+            ale.restoreState(changed)
         game.render = _Render(game, ale.getEpisodeFrameNumber(), ale.getRAM(), self.screen)
 
 

@@ -7,9 +7,12 @@ downwards. These functions run at every recorded step, so they use plain integer
 
 from collections.abc import Callable
 from math import nan
-from typing import Any
+from typing import Any, TypeAlias
 
 from mechrl.rollouts.environments import Env
+
+# Top, left, bottom and right, each a number or an array of them.
+Box: TypeAlias = tuple[Any, ...]
 
 OBSERVATION_NAMES = {
     "CartPole": ("cart_position", "cart_velocity", "pole_angle", "pole_angular_velocity"),
@@ -70,6 +73,29 @@ def space_invaders(ram: bytes) -> dict[str, float]:
 ATARI_GAMES = {"pong": pong, "breakout": breakout, "space_invaders": space_invaders}
 
 
+def pong_boxes(labels: Any) -> dict[str, Box]:
+    return {
+        "ball": _moving(labels["ball_y"], labels["ball_x"], 4, 2),
+        "player": _moving(labels["player_y"], 140, 16, 4, across=0),
+        "enemy": _moving(labels["enemy_y"], 16, 16, 4, across=0),
+        "player_score": (1, 100, 21, 128),
+        "enemy_score": (1, 20, 21, 48),
+    }
+
+
+def breakout_boxes(labels: Any) -> dict[str, Box]:
+    return {
+        "ball": _moving(labels["ball_y"], labels["ball_x"], 4, 2),
+        "player": _moving(189, labels["player_x"], 4, 16, down=0),
+        "bricks": (57, 8, 93, 152),
+        "score": (5, 36, 15, 80),
+    }
+
+
+# From a game's labels, of one step or of many, to its objects' boxes on the screen.
+SCREEN_BOXES = {"pong": pong_boxes, "breakout": breakout_boxes}
+
+
 class MiniGrid:
     """Labels for any MiniGrid task. Finding the goal takes a search, so that is done once a maze."""
 
@@ -113,6 +139,11 @@ def ready_made_labels(env: Env) -> Callable[[Env], dict[str, Any]] | None:
     if "MiniGridEnv" in kinds:
         return minigrid_memory if "MemoryEnv" in kinds else MiniGrid()
     return None
+
+
+def _moving(top: Any, left: Any, height: int, width: int, down: int = 2, across: int = 2) -> Box:
+    """With a margin, since the screen lags the RAM and an observation may blend two frames."""
+    return top - down, left - across, top + height + down, left + width + across
 
 
 def _signed(byte: int) -> int:

@@ -34,6 +34,7 @@ SETUP = frozenset(
     {"render", "render_mode", "metadata", "spec", "_cached_spec", "_saved_kwargs"}
     | {"_ezpickle_args", "_ezpickle_kwargs"}
 )
+UNCOPYABLE = (TypeError, ValueError, AttributeError, pickle.PicklingError)
 NEVER_COPIED = (FunctionType, ModuleType, type, gym.Space, torch.nn.Module)
 
 
@@ -65,7 +66,7 @@ def snapshot(env: Any, obs: Any = None, state: Tree = None, *, verify: bool = Tr
     writer = _Writer(file, layers)
     try:
         writer.dump([_attributes(layer) for layer in layers[: len(layers) - replays]])
-    except (TypeError, ValueError, AttributeError, pickle.PicklingError) as error:
+    except UNCOPYABLE as error:
         raise InexactError(f"{_name(env)} cannot be copied: {error}. {_REMEDY}") from error
     saved = Snapshot(
         _kind(env),
@@ -121,12 +122,17 @@ def layers_of(env: Any) -> list[Any]:
     return layers
 
 
-def game_state(env: Any) -> bytes:
-    """The game's own attributes, to tell whether two moments differ."""
+def game_state(env: Any) -> bytes | None:
+    """The game's own attributes, to tell whether two moments differ. None if they do not tell."""
     layers, file = layers_of(env), io.BytesIO()
+    if hasattr(layers[-1], "ale"):
+        return layers[-1].ale.cloneState().serialize()
     writer = _Writer(file, layers)
     writer.fast = True  # Equal values then give equal bytes, whichever of them are one object.
-    writer.dump(_attributes(layers[-1])[0])
+    try:
+        writer.dump(_attributes(layers[-1])[0])
+    except (*UNCOPYABLE, RecursionError):
+        return None
     return file.getvalue()
 
 

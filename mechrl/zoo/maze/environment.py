@@ -10,13 +10,15 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Float, UInt8
 
-from mechrl.core.errors import UnknownNameError
+from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.zoo.maze.layout import (
     ACTIONS,
     OBS_SHAPE,
+    PLANES,
     SIZE,
     Goal,
     Layout,
+    Tile,
     generate,
     neighbours,
     tile_map,
@@ -97,6 +99,38 @@ class Maze(gym.Env[np.ndarray, Any]):
 
     def render(self) -> Any:
         return draw(self.layout.observe()) if self.render_mode == "rgb_array" else None
+
+    def observe(self) -> np.ndarray:
+        return self.layout.observe()
+
+    def objects(self) -> dict[str, Tile | None]:
+        """Each object's (x, y), or None. The trail's is the goal that it leads to."""
+        layout = self.layout
+        tiles = {name: getattr(layout, name) for name in ("mouse", *REWARDS)}
+        tiles["trail"] = tiles.get(layout.trail_to or "")
+        return {name: tile and tile[::-1] for name, tile in tiles.items()}
+
+    def free_tiles(self) -> list[Tile]:
+        return sorted({tile[::-1] for tile in self.layout.floor} - set(self.objects().values()))
+
+    def place(self, name: str, at: Tile | None) -> None:
+        """Put an object at (x, y), or take it away."""
+        if name == "trail":
+            goals = [goal for goal in REWARDS if at and self.objects()[goal] == at]
+            if at and not goals:
+                raise NotApplicableError("A trail leads to a goal. Pass at='cheese' or at='gem'.")
+            self.layout = replace(self.layout, trail_to=goals[0] if goals else None)
+        elif at is None and name == "mouse":
+            raise ValueError("The mouse can be moved, but not removed.")
+        elif at is not None and at not in self.free_tiles():
+            raise NotApplicableError(f"The tile {at} is not free.")
+        else:
+            changed: dict[str, Any] = {name: at and at[::-1]}
+            self.layout = replace(self.layout, **changed)
+
+    def object_boxes(self) -> dict[str, tuple[int, ...] | None]:
+        planes = zip(PLANES[1:], map(np.argwhere, self.observe()[1:]), strict=True)
+        return {name: (*at.min(0), *at.max(0) + 1) if len(at) else None for name, at in planes}
 
     def get_action_meanings(self) -> list[str]:
         return list(ACTIONS)

@@ -1,0 +1,235 @@
+"""Saving moments of play, and playing on from each with a change, without it and with controls."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mechrl.core import tree
+from mechrl.core.actions import Act
+from mechrl.core.agent import Agent
+from mechrl.core.errors import NotApplicableError, require_memory, require_positive
+from mechrl.counterfactuals.branches import Branch, Branches
+from mechrl.counterfactuals.changes import Change, as_change
+from mechrl.counterfactuals.moments import choose_moments, luck_for
+from mechrl.rollouts.branching import Brancher, LocalPool, Saved
+from mechrl.rollouts.columns import Keep, tick_columns
+from mechrl.rollouts.concepts import Labeller, make_labeller
+from mechrl.rollouts.environments import Env, EnvSource, is_atari
+from mechrl.rollouts.evaluation import play_settings
+from mechrl.rollouts.games import Box
+from mechrl.rollouts.play import Episode, Tick, progress_bar
+from mechrl.rollouts.replayable import checksum
+from mechrl.rollouts.rollout import Concepts, Rollout, skeleton
+from mechrl.rollouts.sight import can_observe, frames_stacked, observe
+from mechrl.rollouts.snapshots import game_state
+from mechrl.saliency.boxes import Locator, stacked, union
+
+# Each Atari game loads its ROM, and more of them at once gain little.
+ATARI_GAMES_AT_ONCE = 8
+# A score is drawn a frame after it is written.
+FEWEST_ATARI_STEPS = 2
+
+
+def branch(
+    agent: Agent,
+    change: Change | Callable[..., Any],
+    env: EnvSource = None,
+    *,
+    sham: Change | Callable[..., Any] | None = None,
+    episodes: int = 24,
+    per_episode: int = 4,
+    when: range = range(200),
+    where: Callable[[Env], Any] | None = None,
+    steps: int = 20,
+    settle: int | None = None,
+    concepts: Mapping[str, Callable[[Env], Any]] | None = None,
+    objects: Mapping[str, Callable[[Env], Any]] | None = None,
+    seed: int = 0,
+    act: Act | None = None,
+    progress: bool = True,
+) -> Branches:
+    """Save states at random from the episodes that `evaluate` plays, and branch from each.
+
+    Args:
+        sham: A change that should not matter. By default the sham branch only has other luck.
+        when: The steps of an episode that may be saved.
+        where: A test of the environment that a saved state must pass.
+        steps: How many decisions to play in each branch.
+        settle: Steps between the change and the first decision, in which every branch takes the
+            untouched one's actions. By default, as many as the agent needs to see all of it.
+        concepts: Labels to add to the ready-made ones, as functions of the environment.
+        objects: Objects to add to the known ones: functions of the environment that give a box.
+    """
+    require_positive(episodes=episodes, per_episode=per_episode, steps=steps)
+    if not isinstance(when, range) or not when or when[0] < 0 or when.step < 0:
+        raise ValueError(f"when= is a range of steps, such as range(50, 500), but got {when!r}.")
+    example = agent.network.example
+    size = sum(leaf.nbytes for leaf in tree.leaves((example.obs, example.state)))
+    require_memory(16 * size * episodes * per_episode, "These branches", "Save fewer states.")
+    changes = [as_change(change), *([] if sham is None else [as_change(sham)])]
+    with LocalPool(agent, env, None) as pool:
+        pool.size = min(pool.size, ATARI_GAMES_AT_ONCE) if is_atari(pool.first) else pool.size
+        labeller = make_labeller(pool.first, concepts)
+        player = Brancher(agent, pool, seed, act, labeller=labeller)
+        player.stop(player.start(0))
+        stage = _Stage(player, labeller, _settle(agent, pool.first, settle), steps, objects)
+        left_out: Counter[str] = Counter()
+        moments = choose_moments(
+            player, changes, episodes, per_episode, when, where, left_out, progress
+        )
+        played: list[list[_Run]] = []
+        with progress_bar(len(moments), "state", "Branching", progress) as bar:
+            for start in range(0, len(moments), pool.size):
+                group = moments[start : start + pool.size]
+                played += stage.play_arms(group, *changes)
+                bar.update(len(group))
+        settings = play_settings(agent, pool, seed, act, None) | stage.keep.settings()
+    kept = [runs for runs in played if _is_usable(runs, left_out)]
+    if not kept:
+        reasons = " ".join(f"{why} ({count:,} times)" for why, count in left_out.most_common(3))
+        reasons = reasons or "No step passed when= and where=."
+        raise NotApplicableError(f"{changes[0].name} could be tried in no state. {reasons}")
+    settings |= {"change": changes[0].name, "sham": changes[1].name if sham else "other luck"}
+    settings |= {"settle": stage.settle, "steps": steps, "when": [when.start, when.stop, when.step]}
+    untouched, changed, shams, unnoticed = map(stage.gather, zip(*kept, strict=True))
+    unnoticed = replace(unnoticed, first=untouched.first)
+    return Branches(agent, untouched, changed, shams, unnoticed, dict(left_out), settings)
+
+
+def _settle(agent: Agent, env: Env, given: int | None) -> int:
+    needed = 0 if can_observe(env) and not agent.actions.masked else frames_stacked(env)
+    needed = max(needed, FEWEST_ATARI_STEPS) if is_atari(env) else needed
+    if given is not None and (not isinstance(given, int) or given < needed):
+        raise ValueError(f"The agent sees a change only after settle={needed}, but got {given!r}.")
+    return needed if given is None else given
+
+
+@dataclass(eq=False)
+class _Run:
+    """One branch from one state. `actions` begins at the change, and `later` at the first decision."""
+
+    episode: Episode
+    actions: list[Tensor] = field(default_factory=list)
+    frames: list[dict[str, Box]] = field(default_factory=list)
+    first: dict[str, Tensor] | None = None
+    later: list[dict[str, Tensor]] = field(default_factory=list)
+    state_after: bytes | None = None
+
+
+def _is_usable(runs: Sequence[_Run], left_out: Counter[str]) -> bool:
+    untouched, changed = runs[:2]
+    if any(run.first is None for run in runs):
+        left_out["The episode ended before the agent saw the change."] += 1
+        return False
+    seen = [[x for n, x in (run.first or {}).items() if n.startswith("obs")] for run in runs[:2]]
+    is_back = changed.state_after is not None and changed.state_after == untouched.state_after
+    if is_back and all(map(torch.equal, *seen)):
+        left_out["The game undid the change before the agent saw it."] += 1
+        return False
+    return True
+
+
+class _Stage:
+    """Plays the branches of a group of saved states, one arm at a time."""
+
+    def __init__(
+        self,
+        player: Brancher,
+        labeller: Labeller | None,
+        settle: int,
+        steps: int,
+        objects: Mapping[str, Callable[[Env], Any]] | None,
+    ) -> None:
+        self.player, self.labeller, self.settle, self.steps = player, labeller, settle, steps
+        self.keep, env = Keep.of(player.agent, [], False, None), player.pool.first
+        self._framed = range(settle + 1 - frames_stacked(env), settle + 1)
+        self._trees: dict[str, Any] = {}
+        try:
+            self._locate: Callable[[Env], dict[str, Box]] = Locator(env, objects)
+        except NotApplicableError:
+            self._locate = lambda _: {}
+
+    def play_arms(
+        self, group: Sequence[Saved], change: Change, sham: Change | None = None
+    ) -> list[list[_Run]]:
+        untouched = self._play([self._begin(saved) for saved in group], [], 0)
+        seed, settle = self.player.seed, self.settle
+        arms = [untouched]
+        for made, stream, follows in (change, 0, settle), (sham, 1, settle), (change, 0, np.inf):
+            runs = [self._begin(saved, made, luck_for(seed, saved, stream)) for saved in group]
+            arms.append(self._play(runs, untouched, follows))
+        return [list(runs) for runs in zip(*arms, strict=True)]
+
+    def _begin(
+        self, saved: Saved, change: Change | None = None, luck: np.random.Generator | None = None
+    ) -> _Run:
+        episode = self.player.resume(saved, luck if change is None else None)
+        if change is None or luck is None:
+            return _Run(episode)
+        env, moment = self.player.env_of(episode), saved.moment
+        if not self.settle and checksum(observe(env)) != checksum(moment.obs):
+            raise ValueError(
+                "This game's observation depends on more than its state. Pass settle=1."
+            )
+        change(env, luck)
+        if not self.settle:
+            obs = copy.deepcopy(observe(env))
+            labels = copy.deepcopy(self.labeller(env, {}, obs)) if self.labeller else moment.labels
+            episode.now = lambda: moment._replace(obs=obs, labels=labels)
+        return _Run(episode)
+
+    def _play(self, runs: list[_Run], leaders: Sequence[_Run], follows: float) -> list[_Run]:
+        """Play on. For `follows` steps each run takes its leader's actions, while that has any."""
+        scripts = {run: leader.actions for run, leader in zip(runs, leaders, strict=False)}
+        for step in range(self.settle + self.steps):
+            going = [run for run in runs if not run.episode.ended]
+            for run in going if step in self._framed else ():
+                run.frames.append(self._locate(self.player.env_of(run.episode)))
+            led = [run for run in going if step < min(follows, len(scripts.get(run, ())))]
+            if led:
+                self._advance(led, step, torch.stack([scripts[run][step] for run in led]))
+            if free := [run for run in going if run not in led]:
+                self._advance(free, step, None)
+            for run in going if step + 1 == max(self.settle, 1) else ():
+                run.state_after = game_state(self.player.env_of(run.episode))
+        for run in runs:
+            self.player.stop(run.episode)
+        return runs
+
+    def _advance(self, runs: Sequence[_Run], step: int, forced: Tensor | None) -> None:
+        tick = self.player.advance([run.episode for run in runs], forced)
+        for run, action in zip(runs, tick.actions, strict=True):
+            run.actions.append(action)
+        if step >= self.settle:
+            self._note(runs, tick)
+
+    def _note(self, runs: Sequence[_Run], tick: Tick) -> None:
+        columns = tick_columns(tick, self.keep, list(tick.labels[0]))
+        given = {"obs": tick.inputs.obs, "state": tick.inputs.state}
+        self._trees = {name: skeleton(name, x) for name, x in given.items() if x is not None}
+        small = [name for name in columns if name.startswith(("actions", "rewards", "concepts/"))]
+        for row, run in enumerate(runs):
+            run.first = run.first or tree.take(columns, [row])
+            run.later.append({name: columns[name][row] for name in small})
+
+    def gather(self, runs: Sequence[_Run]) -> Branch:
+        def over_time(name: str) -> Tensor:
+            rows = [torch.stack([step[name] for step in run.later]).float() for run in runs]
+            rows.append(rows[0].new_zeros(self.steps, *rows[0].shape[1:]))
+            return pad_sequence(rows, batch_first=True, padding_value=torch.nan)[:-1]
+
+        columns = tree.concatenate([run.first for run in runs])
+        first = Rollout(columns, self._trees, self.keep.settings(), self.player.agent)
+        frames = zip(*(run.frames for run in runs), strict=True)
+        later = {name.removeprefix("concepts/"): over_time(name) for name in runs[0].later[0]}
+        actions, rewards = later.pop("actions"), later.pop("rewards")
+        return Branch(
+            first, union(map(stacked, map(list, frames))), actions, rewards, Concepts(later)
+        )

@@ -1,0 +1,130 @@
+"""What the scores of a saliency map share: getting the map, and putting its locations in order."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn import functional
+
+from mechrl.core import targets
+from mechrl.core.agent import Agent
+from mechrl.core.errors import UnknownNameError
+from mechrl.core.inputs import as_tensor
+from mechrl.core.intervals import Estimate, grouped_mean
+from mechrl.core.tree import Tree
+from mechrl.saliency.boxes import Boxes
+from mechrl.saliency.layout import as_planes
+from mechrl.saliency.masking import Masker
+from mechrl.saliency.methods import METHODS
+from mechrl.saliency.question import Question, as_float
+from mechrl.saliency.result import Saliency
+
+# A name in METHODS, or `method(agent, obs)` giving a Saliency or maps of shape [batch, y, x].
+Method: TypeAlias = str | Callable[..., Any]
+Maps: TypeAlias = Float[Tensor, "batch y x"]
+
+
+def edges(agent: Agent, obs: Any, *, state: Tree = None) -> Saliency:
+    """A control that ignores the agent: a Sobel edge detector, or a vector's entries by size."""
+    masker = Masker(Question(agent, obs, state, _nothing))
+    planes = as_planes(as_float(masker.leaf), masker.axes).cpu()
+    if masker.axes is None:
+        return masker.result("edges", planes[:, 0].abs())
+    sobel = torch.outer(torch.tensor([1.0, 2, 1]), torch.tensor([-1.0, 0, 1])).to(planes)
+    padded = functional.pad(planes.flatten(0, 1)[:, None], [1] * 4, mode="replicate")
+    slopes = functional.conv2d(padded, torch.stack([sobel, sobel.T])[:, None])
+    return masker.result("edges", slopes.square().view(len(planes), -1, *masker.size).sum(1).sqrt())
+
+
+def method_name(method: Method) -> str:
+    if isinstance(method, str):
+        return method
+    return getattr(getattr(method, "func", method), "__name__", "method").strip("<>")
+
+
+def resolved(method: Method) -> Callable[..., Any]:
+    known = {**METHODS, "edges": edges}
+    if isinstance(method, str):
+        if method not in known:
+            raise UnknownNameError("saliency method", method, known, "A function works too.")
+        return known[method]
+    if not callable(method):
+        raise TypeError(f"A method is a name or a function of (agent, obs), but got {method!r}.")
+    return method
+
+
+def explain(method: Method, agent: Agent, obs: Any, boxes: Boxes | None = None) -> Maps:
+    """A method's maps. One that works by object gets `boxes`, unless it was given its own."""
+    options = {"objects": boxes} if boxes and wants_boxes(method) else {}
+    return maps_of(resolved(method)(agent, obs, **options))
+
+
+def wants_boxes(method: Method) -> bool:
+    objects = inspect.signature(resolved(method)).parameters.get("objects")
+    return objects is not None and objects.default is None
+
+
+def maps_of(saliency: Saliency | Any) -> Maps:
+    """Maps in which more means more important. A gradient's sign says no such thing."""
+    if isinstance(saliency, Saliency):
+        if not saliency.part().startswith("obs"):
+            raise ValueError(f"Only a map of the observation has a score, not {saliency.part()!r}.")
+        maps = saliency.maps()
+        return maps.abs() if saliency.settings.get("channels") == "length" else maps
+    maps = as_float(as_tensor(saliency).detach().cpu())
+    if maps.ndim not in (2, 3) or not maps.sum().isfinite():
+        raise ValueError(
+            "Expected a Saliency, or finite maps of shape (batch, y, x) or (batch, entries), but got "
+            f"shape {tuple(maps.shape)} with the sum {float(maps.sum())}."
+        )
+    return maps if maps.ndim == 3 else maps[:, None]
+
+
+def masker_for(question: Question, maps: Maps, fill: Any, saliency: Any = None) -> Masker:
+    """The default fill is a picture's background, or the mean of these vectors."""
+    place = (saliency.part(), saliency.axes()) if isinstance(saliency, Saliency) else (None, None)
+    masker = Masker(question, place[0], 0.0, place[1])
+    if maps.shape != (len(question), *masker.size):
+        raise ValueError(
+            f"These observations need maps of shape {(len(question), *masker.size)}, but got "
+            f"{tuple(maps.shape)}. Pass the rows that the maps were made for."
+        )
+    if fill is None:
+        fill = "background" if masker.axes else 0.0 if masker.is_codes else "mean"
+    return Masker(question, place[0], fill, place[1])
+
+
+def order_keys(maps: Maps, rng: np.random.Generator) -> Int[np.ndarray, "batch location"]:
+    """Keys that sort locations from the most salient to the least, and ties at random.
+
+    A key is a float's bits above random ones, since whole numbers sort several times as fast.
+    """
+    bits = (0.0 - maps.float().flatten(1)).numpy().view(np.int32).astype(np.int64)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (ordered << 32) | rng.integers(2**32, size=bits.shape, dtype=np.uint32)
+
+
+def episodes_of(obs: Any, rows: int) -> Int[Tensor, " batch"]:
+    """Bare observations have none, so each counts as an episode of its own."""
+    episode = getattr(obs, "episode", None)
+    return torch.arange(rows) if episode is None else episode.cpu()
+
+
+def by_episode(values: Float[Tensor, " batch"], episode: Int[Tensor, " batch"]) -> Estimate:
+    """The mean and its interval, over the rows that have a value."""
+    kept = ~values.isnan()
+    if not kept.any():
+        return Estimate(*[torch.nan] * 3)
+    return Estimate(*map(float, grouped_mean(values[kept], episode[kept])))
+
+
+def with_interval(name: str, estimate: Estimate) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
+
+
+def _nothing(output: Any, context: Any) -> Tensor:
+    return torch.zeros_like(targets.chosen_action(output, context))

@@ -1,0 +1,132 @@
+"""The sanity check of Adebayo et al. (2018): a map of the agent must change when its weights do."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechrl.core.agent import Agent
+from mechrl.core.errors import NotApplicableError
+from mechrl.core.intervals import Estimate
+from mechrl.core.result import Result
+from mechrl.core.tree import Tree
+from mechrl.rollouts.rollout import Rollout
+from mechrl.saliency.boxes import Boxes, object_boxes
+from mechrl.saliency.faithfulness import (
+    Maps,
+    Method,
+    by_episode,
+    episodes_of,
+    explain,
+    method_name,
+    wants_boxes,
+)
+
+if TYPE_CHECKING:
+    import altair as alt
+    import pandas as pd
+
+# A method fails if a random network's maps still account for half of the variance in rank.
+MOST_SIMILAR = 0.5**0.5
+# One random network often ranks a few locations like the agent by luck.
+FEW_LOCATIONS, DRAWS_FOR_FEW = 256, 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sanity(Result):
+    """Each map's rank correlation with the real one, once all layers down to each are random."""
+
+    layers: list[str]
+    values: Float[Tensor, "batch layer"]
+    episode: Int[Tensor, " batch"]
+
+    @property
+    def similarity(self) -> Estimate:
+        """The correlation that is left when every weight is random."""
+        return by_episode(self.values[:, -1], self.episode)
+
+    @property
+    def passes(self) -> bool:
+        return self.similarity.mean < MOST_SIMILAR
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(
+            {"random_down_to": layer, **by_episode(column, self.episode)._asdict()}
+            for layer, column in zip(self.layers, self.values.T, strict=True)
+        )
+
+    def plot(self) -> "alt.TopLevelMixin":
+        from mechrl.saliency.score_charts import intervals_chart
+
+        title = "Rank correlation with the real map"
+        return intervals_chart(self.to_frame(), "random_down_to", title, limit=MOST_SIMILAR)
+
+    def __repr__(self) -> str:
+        verdict = "passes" if self.passes else "fails"
+        return f"Sanity({self.settings['method']} {verdict}: similarity {self.similarity})"
+
+
+def sanity_check(
+    agent: Agent,
+    obs: Any,
+    method: Method,
+    *,
+    state: Tree = None,
+    boxes: Boxes | None = None,
+    cascade: bool = True,
+    seed: int = 0,
+) -> Sanity:
+    """Randomise the layers from the output down, and compare each map's sizes with the real one's.
+
+    Args:
+        boxes: The objects, for a method that works by object. The default is a rollout's own.
+        cascade: False randomises all layers at once, which is enough for `.passes`.
+    """
+    inputs = agent.inputs(obs, state)
+    if boxes is None and wants_boxes(method) and isinstance(obs, Rollout):
+        boxes = object_boxes(obs)
+    real, layers = explain(method, agent, inputs, boxes), _layers_from_the_output(agent)
+    stages = range(1 if cascade else len(layers), len(layers) + 1)
+    draws = DRAWS_FOR_FEW if real[0].numel() <= FEW_LOCATIONS else 1
+    own, total = agent.network.step.copy_of_weights(), torch.zeros(len(real), len(stages))
+    for draw in range(draws):
+        fresh = agent.untrained(seed * draws + draw).network.step.weights or {}
+        for column, stage in enumerate(stages):
+            random = {name: x for name, x in fresh.items() if _owner(name) in layers[:stage]}
+            maps = explain(method, agent.with_weights({**own, **random}), inputs, boxes)
+            total[:, column] += rank_correlation(real, maps)
+    settings = {"agent": agent.name, "method": method_name(method), "seed": seed, "draws": draws}
+    names = [layers[stage - 1] or "the network" for stage in stages]
+    return Sanity(names, total / draws, episodes_of(obs, len(real)), settings=settings)
+
+
+def rank_correlation(first: Maps, second: Maps) -> Float[Tensor, " batch"]:
+    """Spearman's, between sizes. It leaves out what is zero in both, as a blank background may be."""
+    from scipy.stats import rankdata
+
+    sizes = torch.stack([first, second]).flatten(2).abs().double()
+    used = sizes.any(0)
+    ranks = torch.from_numpy(rankdata(sizes.numpy(), axis=2)).where(used, torch.nan)
+    one, other = (ranks - ranks.nanmean(2, keepdim=True)).nan_to_num()
+    correlation = (one * other).sum(1) / (one.norm(dim=1) * other.norm(dim=1))
+    # Flat maps have no correlation. They are alike if they cover the same locations.
+    alike = ((sizes[0] > 0) == (sizes[1] > 0)).all(1) & (one == other).all(1)
+    return correlation.where(correlation.isfinite(), alike.double()).float()
+
+
+def _layers_from_the_output(agent: Agent) -> list[str]:
+    owners = list(dict.fromkeys(_owner(name) for name in agent.network.step.copy_of_weights()))
+    if not owners:
+        raise NotApplicableError(f"{agent.name} has no weights to randomise.")
+    step = agent.network.step
+    modules = [step.modules.get(agent.sites.info(site).module or "") for site in agent.sites]
+    when = {id(module): place for place, module in reversed(list(enumerate(modules)))}
+    return sorted(owners, key=lambda x: when.get(id(agent.module.get_submodule(x)), -1))[::-1]
+
+
+def _owner(weight: str) -> str:
+    return weight.rpartition(".")[0]
