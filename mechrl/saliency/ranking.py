@@ -20,6 +20,7 @@ from mechrl.rollouts.play import progress_bar
 from mechrl.rollouts.recording import record
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.trial import Trial
+from mechrl.saliency.blinkers import masked_play
 from mechrl.saliency.boxes import Boxes, object_boxes
 from mechrl.saliency.curves import STEPS, Curves, counts_for, keeps_action, trace
 from mechrl.saliency.faithfulness import (
@@ -32,7 +33,6 @@ from mechrl.saliency.faithfulness import (
     resolved,
     with_interval,
 )
-from mechrl.saliency.masked_play import masked_play
 from mechrl.saliency.methods import METHODS
 from mechrl.saliency.pointing import covered, pointing_game
 from mechrl.saliency.question import Question
