@@ -38,6 +38,8 @@ from .rollouts.evaluation import compare as compare
 from .rollouts.evaluation import evaluate as evaluate
 from .rollouts.recording import record as record
 from .rollouts.replay import replay as replay
+from .rollouts.replayable import InexactError as InexactError
+from .rollouts.replayable import Replayable as Replayable
 from .rollouts.rollout import Rollout as Rollout
 from .rollouts.snapshots import restore as restore
 from .rollouts.snapshots import snapshot as snapshot
