@@ -46,7 +46,9 @@ class Canvas:
 
 
 @torch.no_grad()
-def masked_effects(variants: Variants, canvas: Canvas, masks: Masks) -> Float[Tensor, "batch mask"]:
+def masked_effects(
+    variants: Variants, canvas: Canvas, masks: Masks
+) -> Float[Tensor, "batch mask *score"]:
     """The change in the target when each mask blends each row with its fill."""
     agent, batch, boxes = variants.agent, len(variants.inputs), masks.boxes
     leaf = tree.named_leaves("obs", variants.inputs.obs)[canvas.site]
@@ -63,10 +65,8 @@ def masked_effects(variants: Variants, canvas: Canvas, masks: Masks) -> Float[Te
     size = -(
         -batch // -(-batch // most)
     )  # Equal blocks, so that the last is not left with few rows.
-    effects = torch.zeros(batch, len(boxes), device=agent.device)
-    for start in range(0, batch, size):
-        rows = slice(start, min(start + size, batch))
-        _Sheet(variants, canvas, masks, rows).score(room, effects[rows])
+    blocks = (slice(start, min(start + size, batch)) for start in range(0, batch, size))
+    effects = torch.cat([_Sheet(variants, canvas, masks, rows).effects(room) for rows in blocks])
     if not effects.isfinite().all():
         raise DivergedError(
             f"The target is NaN or infinite, with or without a mask on {canvas.site}."
@@ -84,33 +84,36 @@ class _Sheet:
         self.block = Block(variants, rows if self.count > 1 else torch.tensor([rows.start] * 2))
         self.leaf = tree.named_leaves("obs", self.block.inputs.obs)[canvas.site][: self.count]
         fill = canvas.fill(rows)
-        self.own = canvas.upright(self.leaf).to(fill.dtype).contiguous()
-        self.change = (canvas.upright(fill) - self.own).contiguous()
+        self.own, self.change = (
+            canvas.upright(x).to(fill.dtype, copy=True, memory_format=torch.contiguous_format)
+            for x in (self.leaf, fill)
+        )
+        self.change -= self.own
         # The agent's own edits of the observation come after a mask, and before the graph's changes.
         is_plain = canvas.site not in variants.edits and not canvas.whole
         graph = self.block.graph if is_plain else None
         self.on_graph = graph and self.block.on_graph([graph.sites[canvas.site]])
 
-    def score(self, room: Callable[[int], int], effects: Float[Tensor, "row mask"]) -> None:
-        boxes, matters = self.masks.boxes, self._matters()
+    def effects(self, room: Callable[[int], int]) -> Float[Tensor, "row mask *score"]:
+        boxes, matters, before = self.masks.boxes, self._matters(), self.block.before[: self.count]
+        after = before.expand(len(boxes), *before.shape).clone()
         wanted = matters.any(0).nonzero().flatten().cpu()
-        if not len(wanted):
-            return
-        if self.on_graph is not None:
+        if self.on_graph is not None and len(wanted):
             sample = wanted[len(wanted) // 2].repeat(2)
             if not agree(self._run(sample, 1), self._on_hooks(sample, 1)):
                 self.on_graph = None
         limit = room if self.on_graph is not None else lambda _: room(self.own.numel())
         for group in _neighbours(boxes, wanted, lambda area: limit(area) // self.count):
-            rows = torch.arange(self.count, device=effects.device).repeat(len(group))
-            after = self.block.measure(self._run(group, self.count), rows)
-            effects[:, group] = after.view(-1, self.count).T.to(effects)
-        effects.sub_(self.block.before[: self.count, None]).mul_(matters)
+            rows = torch.arange(self.count, device=after.device).repeat(len(group))
+            scores = self.block.measure(self._run(group, self.count), rows)
+            after[group] = scores.unflatten(0, (len(group), -1))
+        effects = (after - before).transpose(0, 1)
+        return effects * matters.view(*matters.shape, *[1] * (before.ndim - 1))
 
     def _matters(self) -> Bool[Tensor, "row mask"]:
         """Whether anything in a mask's box differs from the fill."""
-        differs = (self.change != 0).reshape(*self.change.shape[:3], -1).any(3)
-        counts = functional.pad(differs.cumsum(1, dtype=torch.int).cumsum(2), (1, 0, 1, 0))
+        differs = self.change.reshape(*self.change.shape[:3], -1).any(3)
+        counts = functional.pad(differs, (1, 0, 1, 0)).int().cumsum_(1).cumsum_(2)
         top, left, bottom, right = self.masks.boxes.unbind(1)
         inside = counts[:, bottom, right] - counts[:, top, right] - counts[:, bottom, left]
         return inside + counts[:, top, left] > 0
@@ -147,8 +150,9 @@ class _Sheet:
         if change.shape[1:] == self.own.shape[1:]:
             return self._as_given(torch.addcmul(self.own[:count], weights, change).flatten(0, 1))
         spans = dict(enumerate(whole_box(self.leaf))) | dict(zip(axes or (), (ys, xs), strict=True))
-        delta = self._as_given((weights * change).flatten(0, 1))
-        return Region(self._as_given(self.own[:count]), tuple(spans.values()), delta)
+        weights = self._as_given(weights.flatten(0, 1)).unflatten(0, (len(group), -1))
+        terms = (weights, self._as_given(change)[None])
+        return Region(self._as_given(self.own[:count]), tuple(spans.values()), terms)
 
     def _as_given(self, upright: Tensor) -> Tensor:
         axes = self.canvas.axes
@@ -165,6 +169,8 @@ def _neighbours(
     boxes: Int[Tensor, "mask 4"], masks: Int[Tensor, " mask"], most: Callable[[int], int]
 ) -> Iterator[Int[Tensor, " mask"]]:
     """The masks in compact groups, halved until `most(area)` of them share a box of that area."""
+    if not len(masks):
+        return
     own = boxes[masks]
     top, left, bottom, right = _around(own)
     if len(masks) <= max(most((bottom - top) * (right - left)), 1):

@@ -62,7 +62,8 @@ def gradient_over_samples(
 
 def _add_samples(total: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None:
-        total += gradient.unflatten(0, (len(total), -1)).sum(1)
+        # Into the total's own memory format: a sum that changes it is ten times slower.
+        total += torch.sum(gradient.unflatten(0, (len(total), -1)), 1, out=torch.empty_like(total))
 
 
 def mean_gradient_on_graph(

@@ -5,7 +5,7 @@ one that reads the whole map needs only the box's share of its weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -27,38 +27,60 @@ CASTS = {"to", "float", "type", "type_as"}
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Copies of the rows of `base`, in order and several times over, with `delta` added in `box`."""
+    """Several copies of the rows of `base`, one copy after another, each changed within `box`.
+
+    The change is `combine(*terms)`. It is worked out only when a layer asks, and straight into the
+    window which that layer reads: these passes over memory cost as much as the layers themselves.
+    """
 
     base: Tensor
     box: Box
-    delta: Float[Tensor, "variant *box"]
+    terms: tuple[Float[Tensor, "#copy #batch *box"], ...]
+    combine: Callable[..., Tensor] = torch.mul
+
+    @classmethod
+    def changed_by(cls, base: Tensor, box: Box, delta: Float[Tensor, "variant *box"]) -> "Region":
+        return cls(base, box, (delta.unflatten(0, (-1, len(base))),))
+
+    @classmethod
+    def holding(cls, base: Tensor, box: Box, values: Float[Tensor, "variant *box"]) -> "Region":
+        return cls(
+            base, box, (values.unflatten(0, (-1, len(base))), base[None, :, *box]), torch.sub
+        )
 
     def delta_in(self, box: Box) -> Float[Tensor, "variant *box"]:
-        """The change within another box, which may reach outside the picture."""
-        if box == self.box:
-            return self.delta
-        is_last = self.delta.ndim == 4 and self.delta.stride(1) == 1
-        wider = torch.empty(
-            (len(self.delta), *(span.stop - span.start for span in box)),
-            dtype=self.delta.dtype,
-            device=self.delta.device,
+        """The change within any box, which may reach outside the picture."""
+        first = self.terms[0]
+        if box == self.box and len(self.terms) == 1:
+            return first.flatten(0, 1)
+        is_last = first.ndim == 5 and first.stride(2) == 1
+        delta = torch.empty(
+            (len(first) * len(self.base), *(span.stop - span.start for span in box)),
+            dtype=first.dtype,
+            device=first.device,
             memory_format=torch.channels_last if is_last else torch.contiguous_format,
-        ).zero_()
-        wider[:, *_shared(self.box, box)] = self.delta[:, *_shared(box, self.box)]
-        return wider
+        )
+        if box != self.box:
+            delta.zero_()
+        inside = delta.unflatten(0, (len(first), -1))[..., *_shared(self.box, box)]
+        terms = [term[..., *_shared(box, self.box)] for term in self.terms]
+        if len(terms) == 1:
+            inside.copy_(terms[0])
+        else:
+            self.combine(*terms, out=inside)
+        return delta
 
     def values_in(self, box: Box) -> Float[Tensor, "variant *box"]:
-        return (self._by_copy(self.delta_in(box)) + self.base[:, *box]).flatten(0, 1)
+        delta = self.delta_in(box).unflatten(0, (-1, len(self.base)))
+        return (delta + self.base[:, *box]).flatten(0, 1)
 
     def dense(self) -> Tensor:
         return self.values_in(whole_box(self.base))
 
-    def of(self, values: Tensor, base: Tensor, box: Box) -> "Region":
-        """The region of a later value that has `values` in `box`."""
-        return Region(base, box, (self._by_copy(values) - base[:, *box]).flatten(0, 1))
-
-    def _by_copy(self, values: Tensor) -> Tensor:
-        return values.unflatten(0, (-1, len(self.base)))
+    def scaled(self, base: Tensor, scale: Callable[[Tensor], Tensor]) -> "Region":
+        if self.combine is torch.mul:  # The first term is the small one.
+            return Region(base, self.box, (scale(self.terms[0]), *self.terms[1:]))
+        return Region.changed_by(base, self.box, scale(self.delta_in(self.box)))
 
 
 def whole_box(rows: Tensor) -> Box:
@@ -89,11 +111,11 @@ def follow_region(
     base = base[: len(change.base)]
     if isinstance(node.fn, LinearOfMap):
         return _through_linear(node.fn, change, base)
-    is_float = base.dtype == change.delta.dtype
+    is_float = base.dtype == change.terms[0].dtype
     if node.name in ELEMENTWISE | {"batch_norm", "rsub"} and is_float:
         return _entry_by_entry(node, change, base, args, kwargs)
     if node.name in RESHAPES | COPIES or (node.name in CASTS and is_float):
-        return Region(base, change.box, change.delta) if base.shape == change.base.shape else None
+        return replace(change, base=base) if base.shape == change.base.shape else None
     if node.name in RULES and len(regions) == 1 and base.ndim == change.base.ndim == 4:
         return RULES[node.name](change, base, *args, **kwargs)
     return None
@@ -108,21 +130,21 @@ def _entry_by_entry(
     if any(isinstance(x, Region) for x in kwargs.values()):
         return None
     if node.name in ("add", "sub") and not others:
-        return Region(base, change.box, change.delta)
+        return replace(change, base=base)
     if any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
         if node.name in ("mul", "div", "truediv") and not kwargs:
             factor = args[0].expand(1, *base.shape[1:])[:, *change.box]
-            return Region(base, change.box, node.fn(change.delta, factor))
+            return change.scaled(base, lambda term: node.fn(term, factor))
         if node.name != "batch_norm" or kwargs.get("training", True):
             return None
     elif node.name in ("mul", "div", "truediv") and not others and not kwargs:
-        return Region(base, change.box, node.fn(change.delta, *args))
+        return change.scaled(base, lambda term: node.fn(term, *args))
     spans = zip(*(each.box for each in (change, *others)), strict=True)
     box = tuple(slice(min(x.start for x in axis), max(x.stop for x in axis)) for axis in spans)
     if node.name == "batch_norm" and box[0] != whole_box(base)[0]:
         return None
     values = [x.values_in(box) if isinstance(x, Region) else x for x in (change, *args)]
-    return change.of(node.fn(*values, **kwargs), base, box)
+    return Region.holding(base, box, node.fn(*values, **kwargs))
 
 
 def _through_linear(layer: LinearOfMap, change: Region, base: Tensor) -> Tensor:
@@ -160,7 +182,7 @@ def _through_conv2d(
         return None
     outputs, inputs = _reach(change, base, weight.shape[2:], stride, padding)
     delta = conv2d(change.delta_in(inputs), weight, None, stride, 0, 1, groups)
-    return Region(base, outputs, delta)
+    return Region.changed_by(base, outputs, delta)
 
 
 def _through_max_pool2d(
@@ -187,7 +209,7 @@ def _through_max_pool2d(
         for margin in (there.start - wanted.start, wanted.stop - there.stop)
     ]
     padded = functional.pad(change.values_in(inside), margins, value=-torch.inf)
-    return change.of(functional.max_pool2d(padded, kernel_size, stride), base, outputs)
+    return Region.holding(base, outputs, functional.max_pool2d(padded, kernel_size, stride))
 
 
 def _through_permute(change: Region, base: Tensor, *order: Any, dims: Any = None) -> Region | None:
@@ -195,7 +217,10 @@ def _through_permute(change: Region, base: Tensor, *order: Any, dims: Any = None
     if order[0] != 0:
         return None
     box = tuple(change.box[axis % len(order) - 1] for axis in order[1:])
-    return Region(base, box, change.delta.permute(order))
+    terms = tuple(
+        term.permute(0, *(axis % len(order) + 1 for axis in order)) for term in change.terms
+    )
+    return Region(base, box, terms, change.combine)
 
 
 RULES: dict[str, Callable[..., Region | None]] = {

@@ -24,6 +24,8 @@ from mechrl.saliency.question import Question, as_float
 from mechrl.saliency.result import Saliency
 
 WINDOWS_PER_SIDE = 20
+# A spot ends where it has faded to this share of its peak.
+SPOT_EDGE = 1e-3
 
 
 def occlusion(
@@ -212,7 +214,9 @@ class Spots:
     def _dots_and_arms(self, size: int) -> tuple[Tensor, Tensor]:
         """Each centre, and its two neighbours together, after blurring."""
         dots = functional.pad(gaussian(size, self.radius).T, (0, 0, 1, 1))
-        return dots[1 : -1 : self.stride], (dots[:-2] + dots[2:])[:: self.stride]
+        dots, arms = dots[1 : -1 : self.stride], (dots[:-2] + dots[2:])[:: self.stride]
+        inside = dots + arms > SPOT_EDGE * (dots + arms).amax(1, keepdim=True)
+        return dots * inside, arms * inside
 
     def maps(self, scores: Float[Tensor, "batch mask"]) -> Float[Tensor, "batch y x"]:
         """Each score at its spot's centre, and interpolated in between."""
