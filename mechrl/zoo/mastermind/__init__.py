@@ -68,7 +68,9 @@ def _solver(game: Mastermind) -> Callable[[Tensor], Tensor]:
         def worth(guess: int) -> float:
             parts = [possible & codes for codes in answers[guess]] if left > 1 else []
             later = sum(x.bit_count() * max(action_values(x, left - 1)) for x in parts if x)
-            return (game.guesses * (possible >> guess & 1) + later) / (possible.bit_count() or 1) - 1
+            return (game.guesses * (possible >> guess & 1) + later) / (
+                possible.bit_count() or 1
+            ) - 1
 
         return [worth(guess) for guess in range(len(game.codes))]
 

@@ -1,0 +1,75 @@
+"""One call that picks the exact, the sampled or the amortised method by its cost."""
+
+from typing import Any, Literal, TypeAlias, get_args
+
+from mechrl.core.agent import Agent
+from mechrl.core.errors import UnknownNameError
+from mechrl.engine.coalitions import CHEAP_PLAYERS, MOST_EXACT_PLAYERS, SAMPLES
+from mechrl.shapley.conditional import REPLICATES
+from mechrl.shapley.direct import exact_in, prepared, require_few_features, sampled_in
+from mechrl.shapley.explanation import Explanation
+from mechrl.shapley.fitting import fit_in, split_options
+from mechrl.shapley.model import TooManyStatesError
+from mechrl.shapley.population import Population, distinct
+from mechrl.shapley.subject import Kind, Rows, Subject
+
+Method: TypeAlias = Literal["auto", "exact", "sampled", "amortised"]
+
+# Rough seconds on one core: a fit, and one unit of each other method's work.
+FITTING, PER_TABLE_ENTRY, PER_COMPARISON, PER_PRODUCT, PER_STEP = 10.0, 1.5e-9, 3e-9, 3e-11, 2e-5
+
+
+def explain(
+    agent: Agent,
+    states: Any = None,
+    *,
+    kind: Kind = "behaviour",
+    at: Any = None,
+    method: Method = "auto",
+    samples: int | None = None,
+    **options: Any,
+) -> Explanation:
+    """Shapley values by the most accurate method that costs no more than fitting an explainer.
+
+    `settings["method"]` says which ran. The arguments are those of `exact`, `sampled` and `fit`.
+    """
+    if method not in get_args(Method):
+        raise UnknownNameError("method", method, get_args(Method))
+    recipe, options = split_options(options)
+    subject = Subject.of(agent, states, kind, **options)
+    if method == "exact":
+        require_few_features(subject)
+    population, explained = prepared(subject, states, at)
+    chosen = cheapest(population, explained, samples) if method == "auto" else method
+    try:
+        if chosen == "exact":
+            return exact_in(population, explained, recipe.steps, recipe.seed)
+        if chosen == "sampled":
+            return sampled_in(population, explained, samples, recipe.steps, recipe.seed)
+    except TooManyStatesError:  # That shows only once the model has been followed.
+        if method != "auto" or explained.episode is None:
+            raise
+    return fit_in(population, recipe).explain(subject, explained)
+
+
+def cheapest(population: Population, explained: Rows, samples: int | None) -> str:
+    subject, players = population.subject, len(population.live)
+    games, is_outcome = len(distinct(explained.keys)[0]), subject.kind == "outcome"
+    if population.repeats and (population.locate(explained.keys) < 0).any():
+        return "amortised"
+    is_modelled = population.repeats and subject.complete and subject.choices > 0
+    tables = players * (2**players * (subject.width + 1) + len(population))
+    can_be_exact = population.repeats and len(subject.features) <= MOST_EXACT_PLAYERS
+    if (
+        can_be_exact
+        and (is_modelled or not is_outcome)
+        and games * tables * PER_TABLE_ENTRY < FITTING
+    ):
+        return "exact"
+    coalitions = 2**players if players <= CHEAP_PLAYERS else 2 * players * (samples or SAMPLES)
+    columns = (subject.width + 1) * (1 if population.repeats else 1 + REPLICATES)
+    seconds = coalitions * len(population) * (PER_COMPARISON + columns * PER_PRODUCT)
+    if is_outcome and explained.step is not None:
+        seconds += (subject.choices or coalitions) * (int(explained.step.max()) + 200) * PER_STEP
+    can_be_fitted = len(subject.features) > 1 and (subject.complete or not is_outcome)
+    return "amortised" if can_be_fitted and games * seconds > FITTING else "sampled"
