@@ -33,6 +33,11 @@ class Changes:
         flat = site.reshape(len(site), -1).to(self.values.dtype)
         return flat.scatter(1, self.entries[self.parts], self.values).view(site.shape)
 
+    def written_from(self, start: int, site: Shaped[Tensor, "row *site"]) -> Tensor:
+        """A site whose rows from `start` on begin with these variants."""
+        stop = start + len(self.rows)
+        return torch.cat([site[:start], self.written_into(site[start:stop]), site[stop:]])
+
     def made_to(self, base: Shaped[Tensor, "batch *site"]) -> Sparse | Tensor:
         """The site in each variant, without copying the rest of it where that can be avoided."""
         if self.blocks is None or not base.is_floating_point():
@@ -57,10 +62,15 @@ class Replacements:
         rows, parts = self.rows[variants], self.parts[variants]
         return Changes(self.site, self.entries, self.blocks, rows, parts, self.source[rows, parts])
 
+    def sample(self, count: int) -> Changes:
+        return self[torch.linspace(0, len(self) - 1, count).long()]
+
     def _by_part(self, site: Shaped[Tensor, "batch *site"]) -> Shaped[Tensor, "batch part entry"]:
         if self.blocks is None:
             return site.reshape(len(site), -1)[:, self.entries]
-        return site.reshape(len(site), -1, self.entries.shape[1]).index_select(1, self.blocks)
+        by_block = site.reshape(len(site), -1, self.entries.shape[1])
+        is_all = torch.equal(self.blocks, torch.arange(by_block.shape[1], device=site.device))
+        return by_block if is_all else by_block.index_select(1, self.blocks)
 
 
 def _as_blocks(entries: Entries, row_size: int) -> Int[Tensor, " part"] | None:

@@ -6,15 +6,13 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechrl.engine.graph import Graph, Node, Ref
+from mechrl.engine.in_place import in_place_nodes
 from mechrl.engine.kernels import linear, linear_with
 from mechrl.engine.sparse import ELEMENTWISE, RESHAPES
-
-MAKE_NEW_TENSORS = ("conv2d", "linear")
 
 
 def faster_nodes(
@@ -26,17 +24,10 @@ def faster_nodes(
     """
     uses = Counter([*ends, *(read for index in order for read in graph.nodes[index].reads)])
 
-    def is_scratch(index: int) -> bool:
-        node = graph.nodes[index]
-        passes_on = node.name == "site" and is_scratch(node.reads[0])
-        return index in order and uses[index] == 1 and (passes_on or node.name in MAKE_NEW_TENSORS)
-
-    faster = {}
+    faster = in_place_nodes(graph, order, uses)
     for index in order:
         node = graph.nodes[index]
-        if node.name == "relu" and is_scratch(node.reads[0]):
-            faster[index] = replace(node, fn=torch.relu_, args=(Ref(node.reads[0]),), kwargs={})
-        elif node.name == "linear" and (source := _flattened_map(graph, node)) is not None:
+        if node.name == "linear" and (source := _flattened_map(graph, node)) is not None:
             fn = prepared.setdefault(index, LinearOfMap(*node.args[1:]))
             faster[index] = replace(node, fn=fn, args=(Ref(source),))
     for index, token in _one_token_wanted(graph, order, uses).items():

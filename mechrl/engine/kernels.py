@@ -79,6 +79,14 @@ def view(tensor: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
     return tensor.reshape(*shape)
 
 
+def keep_freed_memory() -> None:
+    """Spare each chunk of work the page faults of memory that the last one gave back to the system.
+
+    glibc keeps up to twice the largest block under 32 MB that it has seen freed (mallopt(3)).
+    """
+    torch.empty(30_000_000, dtype=torch.uint8)
+
+
 def _has_onednn() -> bool:
     # That kernel has no gradient.
     return torch.backends.mkldnn.is_available() and not torch.is_grad_enabled()

@@ -1,8 +1,9 @@
 """Many small changes to one batch, each scored by its effect on a target."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import accumulate, islice
 from typing import Any, TypeAlias
 
 import torch
@@ -20,13 +21,15 @@ from mechrl.engine.blocks import row_blocks, run_in_blocks
 from mechrl.engine.capture import recall_or_capture
 from mechrl.engine.changes import Changes, Entries, Replacements
 from mechrl.engine.graph import SiteEdits
+from mechrl.engine.kernels import keep_freed_memory
 from mechrl.engine.rerun import Change, Rerun
 
 # Entries in one tensor of a batch of variants: small enough to stay in a processor's cache, or large
 # enough to fill a GPU.
 CHUNK_ENTRIES = {"cpu": 1_000_000, "cuda": 128_000_000}
-VARIANTS_CHECKED = 4
+VARIANTS_CHECKED, CHECKED_TOGETHER = 4, 8
 
+Run: TypeAlias = Callable[[Changes], Output]
 GraphRun: TypeAlias = Callable[[Sequence[Change | Tensor], Int[Tensor, " variant"]], Output]
 
 
@@ -45,6 +48,7 @@ class Variants:
         sites: Sequence[str],
         carry: bool = False,
     ) -> None:
+        keep_freed_memory()
         self.agent, self.inputs, self.carry = agent, inputs, carry
         self.measure = checked(target)
         self.read = {name: agent.sites.info(name).name for name in sites_read_by(target)}
@@ -98,36 +102,50 @@ class Block:
         """The change in the target if these rows gave `output`."""
         return self.measure(output, self._every_row) - self.before
 
-    @torch.no_grad()
     def replace_each(
         self, site: str, parts: Entries, source: Shaped[Tensor, "batch *site"]
     ) -> Float[Tensor, "batch part"]:
         """The change in the target when each part of a site takes its values from `source`."""
-        replacements = Replacements(site, self.activations[site], parts, source)
-        effects = self.before.new_zeros(len(self.inputs), len(parts))
-        if len(replacements):
-            spread_out = torch.linspace(0, len(replacements) - 1, VARIANTS_CHECKED).long()
-            run, size = self._runner(replacements[spread_out])
-            for start in range(0, len(replacements), size):
-                chunk = replacements[start : start + size]
-                after = self.measure(run(chunk), chunk.rows)
-                effects[chunk.rows, chunk.parts] = after - self.before[chunk.rows]
+        return next(self.replace_in_turn([(site, parts, source)]))
+
+    @torch.no_grad()
+    def replace_in_turn(
+        self, requests: Iterable[tuple[str, Entries, Tensor]]
+    ) -> Iterator[Float[Tensor, "batch part"]]:
+        """`replace_each` for many sites or sources, which share their checks against the hooks."""
+        waiting = (Replacements(s, self.activations[s], *request) for s, *request in requests)
+        while group := list(islice(waiting, CHECKED_TOGETHER)):
+            runners = iter(self._runners([x.sample(VARIANTS_CHECKED) for x in group if len(x)]))
+            for each in group:
+                yield self._effects(each, *next(runners) if len(each) else (self._on_hooks, 1))
+
+    def _effects(self, replacements: Replacements, run: Run, size: int) -> Tensor:
+        effects = self.before.new_zeros(len(self.inputs), len(replacements.entries))
+        for start in range(0, len(replacements), size):
+            chunk = replacements[start : start + size]
+            after = self.measure(run(chunk), chunk.rows)
+            effects[chunk.rows, chunk.parts] = after - self.before[chunk.rows]
         if not effects.isfinite().all() or not self.before.isfinite().all():
             raise DivergedError(
-                f"The target is NaN or infinite, with or without a change at {site!r}."
+                f"The target is NaN or infinite, with or without a change at {replacements.site!r}."
             )
         return effects
 
-    def _runner(self, sample: Changes) -> tuple[Callable[[Changes], Output], int]:
-        """The fastest way to run variants like `sample` that is right on it, and its batch size."""
+    def _runners(self, samples: Sequence[Changes]) -> list[tuple[Run, int]]:
+        """For each sample, the fastest way to run such variants that is right on it, and how many."""
         budget = CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
-        if self.graph is not None:
-            rerun = self._rerun([self.graph.sites[sample.site]])
-            run = partial(self._on_graph, rerun)
-            if agree(run(sample), self._on_hooks(sample)):
-                return run, max(budget // rerun.widest_row, 2)
+        if self.graph is not None and samples:
+            reruns = [self._rerun([self.graph.sites[sample.site]]) for sample in samples]
+            fast = Output.concatenate(list(map(self._on_graph, reruns, samples)))
+            if agree(fast, self._on_hooks(*samples)):
+                return [
+                    (partial(self._on_graph, x), max(budget // x.widest_row, 2)) for x in reruns
+                ]
+            if len(samples) > 1:
+                return [self._runners([sample])[0] for sample in samples]
         widest = max(shape.numel() for shape in self.agent.sites.values())
-        return self._on_hooks, max(budget // widest, 1) if self.agent.network.batched else 1
+        size = max(budget // widest, 1) if self.agent.network.batched else 1
+        return [(self._on_hooks, size)] * len(samples)
 
     @property
     def ends(self) -> list[int]:
@@ -154,11 +172,16 @@ class Block:
         read = list(self.variants.read.values())
         return Rerun(self.graph, self.values, len(self.inputs), nodes, read, self._prepared)
 
-    def _on_hooks(self, changes: Changes) -> Output:
-        edit = Edit(changes.site, changes.written_into, carry=self.variants.carry)
-        context = self._edit_context(changes.rows)
-        return self.agent.edited(edit).run(
-            self.inputs[changes.rows], list(self.variants.read), context
+    def _on_hooks(self, *changes: Changes) -> Output:
+        """One full pass, with the variants of each of `changes` one after another."""
+        rows = torch.cat([each.rows for each in changes])
+        starts = accumulate((len(each.rows) for each in changes), initial=0)
+        edits = (
+            Edit(each.site, partial(each.written_from, start), carry=self.variants.carry)
+            for each, start in zip(changes, starts, strict=False)
+        )
+        return self.agent.edited(*edits).run(
+            self.inputs[rows], list(self.variants.read), self._edit_context(rows)
         )
 
     def _on_graph(self, rerun: Rerun, changes: Changes) -> Output:

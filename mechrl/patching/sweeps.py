@@ -1,6 +1,6 @@
 """Patching or ablating each part of each site in turn."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -17,6 +17,7 @@ from mechrl.core.output import Output
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import run_in_blocks, run_rows, site_means
+from mechrl.engine.changes import Entries
 from mechrl.engine.variants import Block, Variants
 from mechrl.patching.effects import Effects
 from mechrl.patching.parts import By, cut
@@ -131,13 +132,18 @@ class _Cut:
     entries: Int[Tensor, "*part entry"]
     directions: tuple[Direction, ...] = ()
 
-    def effects(self, block: Block, source: Tensor) -> Float[Tensor, "batch *part"]:
+    def requests(self, block: Block, source: Tensor) -> Iterator[tuple[str, Entries, Tensor]]:
         if not self.directions:
-            found = block.replace_each(self.site, self.entries.flatten(0, -2), source)
-            return found.unflatten(1, self.entries.shape[:-1])
-        base = block.activations[self.site].float()
-        moved = (base + along.project(source.to(base) - base) for along in self.directions)
-        return torch.cat([block.replace_each(self.site, self.entries, x) for x in moved], dim=1)
+            yield self.site, self.entries.flatten(0, -2), source
+        for along in self.directions:
+            base = block.activations[self.site].float()
+            yield self.site, self.entries, base + along.project(source.to(base) - base)
+
+    def effects(self, answers: Iterator[Tensor]) -> Float[Tensor, "batch *part"]:
+        """Takes one answer for each of its requests."""
+        if not self.directions:
+            return next(answers).unflatten(1, self.entries.shape[:-1])
+        return torch.cat([next(answers) for _ in self.directions], dim=1)
 
 
 def _cuts(agent: Agent, places: Any, by: By) -> list[_Cut]:
@@ -175,7 +181,9 @@ def _sweep(
     for block in Variants(agent, base, target, [each.site for each in cuts], carry).blocks():
         other = source(block.rows)
         cache = other.cache or {}
-        by_block.append({each.label: each.effects(block, cache[each.site]).cpu() for each in cuts})
+        requests = (x for each in cuts for x in each.requests(block, cache[each.site]))
+        answers = block.replace_in_turn(requests)
+        by_block.append({each.label: each.effects(answers).cpu() for each in cuts})
         if other.action is not None and cache.keys() >= {*targets.sites_read_by(target)}:
             gaps.append(block.effect_of(other).cpu())
     values = {label: torch.cat([block[label] for block in by_block]) for label in by_block[0]}
