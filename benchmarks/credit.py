@@ -9,6 +9,7 @@ joined tensor and the bare MLP. shapiq takes one state at a time, so it is timed
 import math
 import sys
 import warnings
+from itertools import pairwise
 
 import shapiq
 import torch
@@ -27,7 +28,7 @@ class Job:
         torch.manual_seed(0)
         self.states, self.teammates = states, teammates
         sizes = [teammates * (OBS + ACTIONS), hidden, hidden, 1]
-        layers = [nn.Linear(*pair) for pair in zip(sizes, sizes[1:], strict=False)]
+        layers = [nn.Linear(*pair) for pair in pairwise(sizes)]
         for layer in layers:  # torch's default would make it nearly linear, and any sample exact.
             nn.init.kaiming_normal_(layer.weight)
         self.net = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2]).eval()

@@ -87,10 +87,11 @@ def attribute(
     settings = {
         "method": ("sampled" if split.samples else "exact") if method in SHAPLEY else method,
         "baseline": reference and reference.name,
-        "parts": chosen,
+        "of": " and ".join(chosen).replace("obs", "observations"),
         "mask": mask,
         "critic_of": critic_of,
         "seed": seed,
+        "episodes_seed": None if subject.rollout is None else subject.rollout.settings.get("seed"),
     }
     pairs = None
     if interactions and reference:
@@ -159,12 +160,12 @@ def _credit(
         values,
         split.value.to(dtype),
         None if split.baseline_value is None else split.baseline_value.to(dtype),
-        {group[0]: x for group, x in zip(groups, each, strict=True) if len(group) == 1},
-        torch.zeros_like(values) if split.errors is None else by_group(split.errors).sum(0),
-        split.samples,
-        total(split.luck),
-        subject.episode,
-        subject.step,
-        pairs,
+        errors=torch.zeros_like(values) if split.errors is None else by_group(split.errors).sum(0),
+        samples=split.samples,
+        parts={group[0]: x for group, x in zip(groups, each, strict=True) if len(group) == 1},
+        luck=total(split.luck),
+        episode=subject.episode,
+        step=subject.step,
+        interactions=pairs,
         settings=settings,
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -46,7 +46,7 @@ class InteractionMap(Result):
         import pandas as pd
 
         index = pd.MultiIndex.from_product([self.names] * 2, names=["teammate", "other"])
-        strength, low, high = by_episode(self.values.abs(), self.episode)
+        strength, low, high = mean_size(self.values, self.episode)
         columns = {"mean": self.mean, "strength": strength, "low": low, "high": high}
         if self.control is not None:
             columns["untrained"] = self.control.abs().mean(0)
@@ -66,7 +66,7 @@ class InteractionMap(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Credit(Result):
-    """Each teammate's credit in each state, for the critic's `value` against `baseline_value`.
+    """Each teammate's credit in each state, or episode, for `value` against `baseline_value`.
 
     `parts` has the credit of "obs" and of "actions", where the method tells them apart. `errors` are
     the standard errors of sampled Shapley values, and `luck` is the one that the draw of a background
@@ -76,14 +76,15 @@ class Credit(Result):
     names: Sequence[str]
     values: Float[Tensor, "batch teammate"]
     value: Float[Tensor, " batch"]
-    baseline_value: Float[Tensor, " batch"] | None
-    parts: Mapping[str, Float[Tensor, "batch teammate"]]
+    baseline_value: Float[Tensor, " batch"] | None = None
+    _: KW_ONLY
     errors: Float[Tensor, "batch teammate"]
-    samples: int
-    luck: Float[Tensor, " teammate"] | None
-    episode: Int[Tensor, " batch"] | None
-    step: Int[Tensor, " batch"] | None
-    interactions: InteractionMap | None
+    samples: int = 0
+    parts: Mapping[str, Float[Tensor, "batch teammate"]] = field(default_factory=dict)
+    luck: Float[Tensor, " teammate"] | None = None
+    episode: Int[Tensor, " batch"] | None = None
+    step: Int[Tensor, " batch"] | None = None
+    interactions: InteractionMap | None = None
 
     def __getitem__(self, name: str) -> Float[Tensor, " batch"]:
         return self.values[:, place_of(name, self.names)]
@@ -105,8 +106,8 @@ class Credit(Result):
 
     @property
     def relative_error(self) -> float:
-        """How far the sums are from `explained`, over its size. A gradient's length has no sum."""
-        if self.settings["method"] == "gradient":
+        """How far the sums are from `explained`, over its size; NaN for a method with no sum."""
+        if self.settings["method"] in ("gradient", "importance"):
             return math.nan
         missed = (self.values.sum(1) - self.explained).abs().sum()
         return float(missed / self.explained.abs().sum()) if missed else 0.0
@@ -124,7 +125,7 @@ class Credit(Result):
 
     def size(self, name: str) -> Estimate:
         """The mean size of a teammate's credit: how much it moves the value, up or down."""
-        return Estimate(*map(float, by_episode(self[name].abs(), self.episode)))
+        return Estimate(*map(float, mean_size(self[name], self.episode)))
 
     def _means(self) -> tuple[Tensor, Tensor, Tensor]:
         mean, _, high = by_episode(self.values, self.episode)
@@ -136,7 +137,7 @@ class Credit(Result):
         import pandas as pd
 
         names = ("credit", "low", "high", "size", "size_low", "size_high")
-        found = (*self._means(), *by_episode(self.values.abs(), self.episode))
+        found = (*self._means(), *mean_size(self.values, self.episode))
         columns = dict(zip(names, found, strict=True))
         if len(self.parts) > 1:
             columns |= {part: values.mean(0) for part, values in self.parts.items()}
@@ -177,19 +178,23 @@ class Credit(Result):
     def describe(self) -> str:
         method = self.settings["method"].replace("_", " ").replace("lrp", "LRP")
         method += " Shapley values" if method in ("exact", "sampled") else ""
-        parts = " and ".join(self.settings["parts"]).replace("obs", "observations")
         against = f", against {self.baseline}" if self.baseline else ""
-        return f"{method[0].upper()}{method[1:]} of {parts}{against}"
+        return f"{method[0].upper()}{method[1:]} of {self.settings['of']}{against}"
 
     def __repr__(self) -> str:
         error = self.relative_error
         missed = "" if math.isnan(error) else f"; the sums are off by {error:.1%}"
-        return f"{self.describe()}{missed}\n{super().__repr__().partition(chr(10))[2]}"
+        return super().__repr__().replace(type(self).__name__, self.describe() + missed, 1)
 
 
 def by_episode(values: Tensor, episode: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and its interval. Rows of unknown episodes may all be of one, so they get none."""
     return grouped_mean(values, torch.zeros(len(values)) if episode is None else episode)
+
+
+def mean_size(values: Tensor, episode: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    mean, low, high = by_episode(values.abs(), episode)
+    return mean, low.clamp_min(0), high
 
 
 def place_of(name: str, names: Sequence[str]) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from jaxtyping import Int
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError, UnknownNameError, require_positive
 from mechrl.core.inputs import as_tensor
 from mechrl.rollouts.rollout import Rollout
+from mechrl.teams.absence import no_op
 from mechrl.teams.credit_subject import Leaves, Subject, flatten
 
 NAMED = ("background", "mean", "zeros", "noop", "policy")
@@ -82,13 +82,6 @@ def reference_for(
             "baseline=(None, actions)."
         )
     return _no_op(subject) if baseline == "noop" else _own_policy(subject, draws or DRAWS, seed)
-
-
-def no_op(space: spaces.Space[Any]) -> Tensor:
-    """The first choice of a discrete space, or the point of a box that is nearest to zero."""
-    if isinstance(space, spaces.Box):
-        return torch.from_numpy(np.clip(np.zeros_like(space.low), space.low, space.high))
-    return torch.zeros(space.shape or (), dtype=torch.long)
 
 
 def _no_op(subject: Subject) -> Reference:

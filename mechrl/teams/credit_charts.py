@@ -12,9 +12,11 @@ from mechrl.core.charts import FINDING, SECOND, signed_scale
 
 if TYPE_CHECKING:
     from mechrl.teams.credit import Credit, InteractionMap
+    from mechrl.teams.credit_agreement import Agreement
+    from mechrl.teams.subteams import Subteams
 
 OKABE_ITO = [FINDING, SECOND, "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
-MOST_EDGES, SIDE = 40, 240
+MOST_EDGES, MOST_POINTS, MOST_WINDOWS, SIDE = 40, 1500, 100, 240
 
 
 def titled(text: str) -> alt.Title:
@@ -68,7 +70,7 @@ def interaction_chart(found: "InteractionMap") -> alt.TopLevelMixin:
     side = alt.Step(min(40, 2 * SIDE // len(names)))
     matrix = alt.Chart(frame).mark_rect(stroke="white")
     matrix = matrix.encode(
-        alt.X("other:N", title="Draws on", scale=alt.Scale(domain=names)),
+        alt.X("other:N", title=None if is_signed else "Draws on", scale=alt.Scale(domain=names)),
         alt.Y("teammate:N", title=None, scale=alt.Scale(domain=names)),
         alt.Color("mean:Q", title="Mean", scale=scale),
     ).properties(width=side, height=side)
@@ -78,7 +80,7 @@ def interaction_chart(found: "InteractionMap") -> alt.TopLevelMixin:
 
 def _graph(found: "InteractionMap") -> alt.LayerChart:
     names, strength = list(found.names), found.strength.numpy()
-    angles = np.arange(len(names)) * 2 * np.pi / len(names) - np.pi / 2 * (len(names) == 2)
+    angles = (np.arange(len(names)) - 0.5 * (len(names) % 2 == 0)) * 2 * np.pi / len(names)
     x, y = np.sin(angles), np.cos(angles)
     i, j = np.triu_indices(len(names), 1)
     edges = pd.DataFrame({"x": x[i], "y": y[i], "x2": x[j], "y2": y[j]})
@@ -100,3 +102,40 @@ def _graph(found: "InteractionMap") -> alt.LayerChart:
         .encode(*place, colours(names, legend=False)),
         alt.Chart(labels).mark_text().encode(*place, text="teammate:N"),
     ).properties(width=SIDE, height=SIDE)
+
+
+def agreement_chart(found: "Agreement") -> alt.TopLevelMixin:
+    every = -(-found.values.numel() // MOST_POINTS)
+    values, truth = found.values[::every], found.truth[::every]
+    points = pd.DataFrame({"credit": values.flatten().numpy(), "truth": truth.flatten().numpy()})
+    points["teammate"] = list(found.names) * len(values)
+    title = f"{found.settings['credit']}. Beside it: {found.settings['truth']}."
+    return (
+        alt.Chart(points, title=titled(title))
+        .mark_circle(opacity=0.55, size=30)
+        .encode(
+            alt.X("truth:Q", title="Credit from the environment", scale=alt.Scale(padding=10)),
+            alt.Y("credit:Q", title="Credit from the critic"),
+            colours(found.names),
+        )
+        .properties(width=420, height=260)
+    )
+
+
+def groups_chart(found: "Subteams") -> alt.TopLevelMixin:
+    frame, windows = found.to_frame(), min(len(found.values), MOST_WINDOWS)
+    frame = frame[frame["window"] < windows].assign(group=lambda x: x["group"].astype(str))
+    axis = None
+    if "step" in frame:
+        frame["window"] = [f"{x.episode}: {x.step}" for x in frame.itertuples()]
+        axis = alt.Axis(title="Episode: first step", labelOverlap=True)
+    return (
+        alt.Chart(frame, title=titled(found.settings["method"]))
+        .mark_rect(stroke="white")
+        .encode(
+            alt.X("window:N", sort=None, axis=axis),
+            alt.Y("teammate:N", sort=None, title=None),
+            colours(frame["group"].unique().tolist(), "group").legend(title="Group"),
+        )
+        .properties(width=alt.Step(min(40, 600 // windows)), height=alt.Step(20))
+    )

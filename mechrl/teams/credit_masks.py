@@ -11,7 +11,8 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import as_tensor
-from mechrl.teams.credit_subject import GLOBAL_STATE, Leaves, Subject
+from mechrl.rollouts.team_env import STATE
+from mechrl.teams.credit_subject import Leaves, Subject
 
 PARTS = ("obs", "actions")
 MASKS = ("slice", "entity")
@@ -86,10 +87,10 @@ def _described(subject: Subject, first: int, nobody: int, mask: str) -> dict[str
         if key not in subject.keys:
             raise UnknownNameError("teammate in shows=", key, subject.names)
         for holder, entries in places.items():
-            if holder != GLOBAL_STATE and holder not in subject.keys:
-                raise UnknownNameError("observer in shows=", holder, [*subject.names, GLOBAL_STATE])
+            if holder != STATE and holder not in subject.keys:
+                raise UnknownNameError("observer in shows=", holder, [*subject.names, STATE])
             name = subject.layout["obs"].get(holder)
-            if name is None or holder == key or (mask == "slice" and holder != GLOBAL_STATE):
+            if name is None or holder == key or (mask == "slice" and holder != STATE):
                 continue
             if not isinstance(name, str):
                 raise ValueError(
@@ -119,7 +120,7 @@ def _mark(players: Tensor, entries: Any, player: int, nobody: int, name: str) ->
 def _require_described(
     subject: Subject, described: Collection[str], shown: Collection[str], mask: str
 ) -> None:
-    state = subject.layout["obs"].get(GLOBAL_STATE)
+    state = subject.layout["obs"].get(STATE)
     if state is not None and not all(name in described for name in tree.leaves(state)):
         raise NotApplicableError(
             "The critic reads a global state, and nothing says which of its entries are whose. Pass "

@@ -15,6 +15,7 @@ from mechrl.core.inputs import as_tensor, wants_second_argument
 from mechrl.core.step import Step
 from mechrl.core.tree import Tree
 from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.team_env import ACTIVE, STATE
 
 if TYPE_CHECKING:
     from mechrl.teams.team import Team
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 Leaves: TypeAlias = dict[str, Shaped[Tensor, "batch *entries"]]
 # For each teammate, the flat entries of another's observation, or of "state", that describe it.
 Shows: TypeAlias = Mapping[Any, Mapping[Any, Any]]
-GLOBAL_STATE = "state"
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ def subject_of(
                 f"{name} must be a dict by teammate, but got {type(part).__name__}. A critic that "
                 "takes one tensor needs a function around it that joins the teammates' parts."
             )
-    keys = tuple(dict.fromkeys(key for x in given.values() for key in x if key != GLOBAL_STATE))
+    keys = tuple(dict.fromkeys(key for x in given.values() for key in x if key != STATE))
     point = _tensors(flatten(given), module)
 
     takes_actions = actions is not None or wants_second_argument(critic)
@@ -204,10 +204,10 @@ def _episodes(episode: Any, rows: int) -> Int[Tensor, " batch"] | None:
 
 def _dead(obs: Tree, names: tuple[str, ...]) -> Bool[Tensor, "batch teammate"] | None:
     """A teammate that only waits for its turn still has an observation."""
-    if "active" not in obs or obs["active"].all():
+    if ACTIVE not in obs or obs[ACTIVE].all():
         return None
     seen = [
         torch.stack([x.reshape(len(x), -1).any(1) for x in tree.leaves(obs[name])]).any(0)
         for name in names
     ]
-    return ~(obs["active"].bool() | torch.stack(seen, dim=1))
+    return ~(obs[ACTIVE].bool() | torch.stack(seen, dim=1))

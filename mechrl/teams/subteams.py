@@ -1,0 +1,200 @@
+"""Finding groups within a team, from a mixer's weights or from the teammates' latents."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechrl.core.errors import DivergedError, NotApplicableError, require_positive
+from mechrl.core.inputs import as_tensor
+from mechrl.core.result import Result
+from mechrl.engine.blocks import run_in_blocks
+from mechrl.teams.credit_subject import require_team
+
+if TYPE_CHECKING:
+    import altair as alt
+    import pandas as pd
+
+    from mechrl.teams.team import Team
+
+# Kaufman and Rousseeuw's bound for "no substantial structure".
+LEAST_SILHOUETTE, MOST_GROUPS, MOST_STATES, FEWEST_FOR_ALIGNMENT = 0.25, 12, 512, 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Subteams(Result):
+    """Each teammate's group in each window of time. Groups are numbered by their first members.
+
+    `silhouette` runs from 0, where the best split is no better than none, to 1. Without `window=`
+    there is one window, and its `episode` and `step` are None.
+    """
+
+    names: Sequence[str]
+    values: Int[Tensor, "window teammate"]
+    silhouette: Float[Tensor, " window"]
+    episode: Int[Tensor, " window"] | None
+    step: Int[Tensor, " window"] | None
+
+    def groups(self, window: int = 0) -> list[list[str]]:
+        labels = self.values[window].tolist()
+        pairs = list(zip(self.names, labels, strict=True))
+        return [[name for name, own in pairs if own == label] for label in sorted(set(labels))]
+
+    @property
+    def together(self) -> Float[Tensor, "teammate other"]:
+        """The share of the windows in which two teammates are in one group."""
+        return (self.values[:, :, None] == self.values[:, None]).float().mean(0)
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        windows, count = self.values.shape
+        each = {"window": torch.arange(windows), "episode": self.episode, "step": self.step}
+        return pd.DataFrame(
+            {n: x.repeat_interleave(count).numpy() for n, x in each.items() if x is not None}
+            | {"teammate": list(self.names) * windows, "group": self.values.flatten().numpy()}
+            | {"silhouette": self.silhouette.repeat_interleave(count).numpy()}
+        )
+
+    def plot(self) -> "alt.TopLevelMixin":
+        from mechrl.teams.credit_charts import groups_chart
+
+        return groups_chart(self)
+
+
+def mixer_groups(
+    source: Any, obs: Any = None, *, count: int | None = None, window: int | None = None
+) -> Subteams:
+    """Group the teammates that feed the same units of a QMIX mixer, by NMF of its weights |W1(s)|.
+
+    Args:
+        source: A Team, with `rollout[rows]` as `obs`; or the weights, [state, teammate, embed].
+        count: How many groups. By default the silhouette decides, and may find just one.
+        window: Group again for every so many steps of each episode.
+    """
+    if obs is None:
+        weights = as_tensor(source).detach() if hasattr(source, "shape") else None
+        if weights is None or weights.ndim != 3 or (weights < 0).any():
+            raise ValueError(
+                "Pass a Team and its rollout, or a mixer's weights after their absolute value, of "
+                "shape [state, teammate, embed]."
+            )
+        names = [str(number) for number in range(weights.shape[1])]
+    else:
+        weights, names = require_team(source).mixing_weights(obs), list(source.scored)
+    return _by_window(names, weights, obs, count, window, _factorised, "NMF of the mixer's weights")
+
+
+def latent_groups(
+    team: "Team", obs: Any, site: str, *, count: int | None = None, window: int | None = None
+) -> Subteams:
+    """Group the teammates whose activations at their own `site` are alike at the same moments.
+
+    Teammates that share weights are compared unit by unit. Otherwise their units do not correspond,
+    and they are compared by CKA. `count` and `window` are as in `mixer_groups`.
+    """
+    names = list(require_team(team).scored)
+    sites = [team.site(name, site) for name in names]
+    cache = run_in_blocks(team, team.inputs(obs), sites).cache or {}
+    own = [cache[each].reshape(len(cache[each]), -1).float() for each in sites]
+    widest = max(x.shape[1] for x in own)
+    latents = torch.stack([torch.nn.functional.pad(x, (0, widest - x.shape[1])) for x in own], 1)
+    members = [team.roster.members[name].agent.network.step for name in names]
+    is_shared = len({step.fingerprint() for step in members}) == 1
+    cluster, how = (_by_distance, "distance") if is_shared else (_by_alignment, "CKA")
+    return _by_window(names, latents, obs, count, window, cluster, f"Clusters at {site}, by {how}")
+
+
+def _by_window(
+    names: list[str],
+    features: Float[Tensor, "row teammate feature"],
+    obs: Any,
+    count: int | None,
+    window: int | None,
+    cluster: Any,
+    method: str,
+) -> Subteams:
+    require_positive(count=count, window=window)
+    if len(names) < 3 or (count or 0) > len(names):
+        raise NotApplicableError(
+            f"Groups need at least 3 teammates, and one for each group, but there are {len(names)}."
+        )
+    if not features.isfinite().all():
+        raise DivergedError("The weights or activations to be grouped hold NaN or infinity.")
+    spans, episode, step = [torch.arange(len(features))], None, None
+    if window is not None:
+        episodes = getattr(obs, "episode", torch.zeros_like(spans[0]))
+        starts = getattr(obs, "step", spans[0]) // window * window
+        places, which = torch.stack([episodes, starts], 1).unique(dim=0, return_inverse=True)
+        spans, (episode, step) = (
+            which.argsort(stable=True).split(which.bincount().tolist()),
+            places.T,
+        )  # type: ignore[assignment]
+    thinned = (
+        rows[torch.linspace(0, len(rows) - 1, min(len(rows), MOST_STATES)).long()] for rows in spans
+    )
+    labels, scores = zip(
+        *(cluster(features[rows].cpu().double(), count) for rows in thinned), strict=True
+    )
+    numbered = [[list(dict.fromkeys(each)).index(x) for x in each] for each in labels]
+    settings = {"method": method, "count": count, "window": window}
+    return Subteams(
+        names, torch.tensor(numbered), torch.tensor(scores), episode, step, settings=settings
+    )
+
+
+def _factorised(weights: Tensor, count: int | None) -> tuple[list[int], float]:
+    """Rows are scaled to one length, so that a teammate with small weights counts as much."""
+    from sklearn.decomposition import NMF
+    from sklearn.exceptions import ConvergenceWarning
+
+    rows = torch.nn.functional.normalize(weights.transpose(0, 1).flatten(1), dim=1)
+    distances = (1 - rows @ rows.T).clamp_min(0)
+    labels, score = _linked(distances, count)
+    if len(set(labels)) == 1:
+        return labels, score
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        model = NMF(len(set(labels)), init="nndsvda", max_iter=300, random_state=0)
+        loadings = model.fit_transform(rows.numpy())
+    labels = (loadings * np.linalg.norm(model.components_, axis=1)).argmax(1).tolist()
+    return labels, _silhouette(distances, labels)
+
+
+def _by_distance(latents: Tensor, count: int | None) -> tuple[list[int], float]:
+    rows = latents.transpose(0, 1).flatten(1)
+    return _linked(torch.cdist(rows, rows), count)
+
+
+def _by_alignment(latents: Tensor, count: int | None) -> tuple[list[int], float]:
+    if len(latents) < FEWEST_FOR_ALIGNMENT:
+        return [0] * latents.shape[1], torch.nan
+    centred = (latents - latents.mean(0)).transpose(0, 1)
+    kernels = torch.nn.functional.normalize((centred @ centred.mT).flatten(1), dim=1)
+    return _linked((1 - kernels @ kernels.T).clamp_min(0), count)
+
+
+def _linked(distances: Tensor, count: int | None) -> tuple[list[int], float]:
+    """Average linkage, cut where the silhouette is best."""
+    from scipy.cluster.hierarchy import cut_tree, linkage
+
+    size = len(distances)
+    distances[distances < 1e-6] = 0  # Rounding must not pass for structure.
+    merges = linkage(distances[tuple(torch.triu_indices(size, size, 1))].numpy(), "average")
+    counts = [count] if count else range(2, min(size, MOST_GROUPS + 1))
+    splits = [cut_tree(merges, each)[:, 0].tolist() for each in counts]
+    score, labels = max((_silhouette(distances, each), each) for each in splits)
+    return labels if count or score >= LEAST_SILHOUETTE else [0] * size, score
+
+
+def _silhouette(distances: Tensor, labels: list[int]) -> float:
+    from sklearn.metrics import silhouette_score
+
+    if len(set(labels)) in (1, len(labels)):
+        return 0.0
+    return float(silhouette_score(distances.fill_diagonal_(0), labels, metric="precomputed"))
