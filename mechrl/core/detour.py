@@ -16,10 +16,14 @@ Visitor: TypeAlias = Callable[[Shaped[Tensor, "batch *site"]], Shaped[Tensor, "b
 class Code(Protocol):
     """A map from rows of one site to features, and from those to rows of the same or a later one."""
 
+    @property
+    def row_of_features(self) -> tuple[torch.Size, int]:
+        """Its shape, and the axis that runs over features."""
+
     def encode(self, rows: Tensor, /) -> Tensor: ...
     def decode(self, features: Tensor, /) -> Tensor: ...
-    def features_between(self, source: SiteInfo, target: SiteInfo, /) -> tuple[torch.Size, int]:
-        """The shape of a row of features and its feature axis, or an error if the sites do not fit."""
+    def between(self, source: SiteInfo, target: SiteInfo, /) -> "Code":
+        """This code for rows of these sites, or an error if they do not fit."""
 
 
 class Names(NamedTuple):
@@ -51,7 +55,8 @@ class Detour:
             raise ValueError(
                 f"{self.source!r} comes after {self.target!r} in a step, so it cannot stand in for it."
             )
-        layouts = self.code.features_between(source, target), (target.shape, target.channel_axis)
+        features = self.code.between(source, target).row_of_features
+        layouts = features, (target.shape, target.channel_axis)
         return [
             SiteInfo(name, Place(name, 0), shape, kind, None, channel_axis=axis)
             for kind, name, (shape, axis) in zip(Names._fields, self.names, layouts, strict=True)
@@ -63,6 +68,7 @@ class Detour:
             return visitors
         routed = {sites.info(name).name: visitor for name, visitor in visitors.items()}
         source, target = sites.info(self.source).name, sites.info(self.target).name
+        code = self.code.between(sites.info(source), sites.info(target))
         at_features, at_error = (routed.pop(name, _as_it_is) for name in self.names)
         at_source, at_target = routed.get(source, _as_it_is), routed.get(target, _as_it_is)
         read: list[Tensor] = []
@@ -73,14 +79,14 @@ class Detour:
             return rows
 
         def rebuild(rows: Tensor) -> Tensor:
-            features = self.code.encode(read.pop() if read else rows)
-            decoded = self.code.decode(features)
+            features = code.encode(read.pop() if read else rows)
+            decoded = code.decode(features)
             error = rows - decoded
             new_features, new_error = at_features(features), at_error(error)
             if new_features is features and new_error is error:
                 return at_target(rows)
             if new_features is not features:
-                decoded = self.code.decode(new_features)
+                decoded = code.decode(new_features)
             rebuilt = (decoded + new_error).contiguous()
             return at_target(rebuilt.to(rows.dtype) if rows.is_floating_point() else rebuilt)
 

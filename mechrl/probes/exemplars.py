@@ -112,7 +112,7 @@ def prototypes(
         raise NotApplicableError(
             f"{describe(feature)} is {activations[0]:.3g} at every step, so no state excites it."
         )
-    rows = _best_of_each_episode(-activations if lowest else activations, rollout.episode)[:k]
+    rows = best_of_each_episode(-activations if lowest else activations, rollout.episode)[:k]
     leaves = {leaf: Leaf.of(rollout, leaf) for leaf in tree.leaves(rollout.trees.get("obs"))}
     return Prototypes(
         rows,
@@ -166,7 +166,7 @@ def _checked(parts: list[Tensor], feature: Feature) -> Float[Tensor, " step"]:
     return activations
 
 
-def _best_of_each_episode(
+def best_of_each_episode(
     strength: Float[Tensor, " step"], episode: Int[Tensor, " step"]
 ) -> Int[Tensor, " episode"]:
     """Strongest first. A step at the floor, where a ReLU rests, is no example of anything."""

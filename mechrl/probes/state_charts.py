@@ -39,7 +39,7 @@ def prototypes_chart(found: "Prototypes") -> alt.TopLevelMixin:
     marks = alt.Chart(frame).mark_rule(color=SECOND, strokeWidth=2).encode(x)
     how = "least" if found.settings["lowest"] else "most"
     return alt.vconcat(
-        *_gallery(found.obs, found.leaves, captions),
+        *gallery(found.obs, found.leaves, captions),
         (bars + marks).properties(width=2 * SIDE, height=70),
         title=f"The states that {how} excite {found.settings['feature']}",
     )
@@ -48,12 +48,12 @@ def prototypes_chart(found: "Prototypes") -> alt.TopLevelMixin:
 def maximised_chart(found: "Maximised") -> alt.TopLevelMixin:
     obs = {name: torch.cat([seen, found.obs[name]]) for name, seen in found.seen.items()}
     captions = [f"Made from {x.start}: {x.reached:.3g}" for x in found.to_frame().itertuples()]
-    panels = _gallery(obs, found.leaves, [f"Largest in play: {found.largest_seen:.3g}", *captions])
+    panels = gallery(obs, found.leaves, [f"Largest in play: {found.largest_seen:.3g}", *captions])
     memory = f", with the {state} state" if (state := found.settings["state"]) else ""
     return alt.vconcat(*panels, title=f"Maximising {found.settings['feature']}{memory}")
 
 
-def _gallery(
+def gallery(
     obs: Mapping[str, Tensor], leaves: Mapping[str, "Leaf"], captions: Sequence[str]
 ) -> list[Any]:
     rows = []

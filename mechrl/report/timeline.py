@@ -98,7 +98,7 @@ def _decisions(agent: Agent, env: EnvSource, shown: Rollout) -> dict[str, Series
     if scores is None or scores.ndim != 2:
         parts = actions.reshape(len(actions), -1)
         return {"Action": Series([f"action[{n}]" for n in range(parts.shape[1])], parts)}
-    names = _action_names(agent, env, scores.shape[1])
+    names = action_names(agent, env, scores.shape[1])
     if outputs.logits is None:
         legal = scores.masked_fill(scores <= ILLEGAL, math.nan)
         return {"Q-values, with the action taken in bold": Series(names, legal, actions)}
@@ -107,7 +107,7 @@ def _decisions(agent: Agent, env: EnvSource, shown: Rollout) -> dict[str, Series
     }
 
 
-def _action_names(agent: Agent, env: EnvSource, count: int) -> list[str]:
+def action_names(agent: Agent, env: EnvSource, count: int) -> list[str]:
     with EnvPool(agent, env, 1) as pool:
         game: Any = pool.first.unwrapped
         names = game.get_action_meanings() if hasattr(game, "get_action_meanings") else []
@@ -118,12 +118,12 @@ def _action_names(agent: Agent, env: EnvSource, count: int) -> list[str]:
 def _view_json(view: View) -> dict[str, Any]:
     return {
         "note": view.note,
-        "pictures": [(title, list(map(_data_uri, each))) for title, each in view.pictures.items()],
+        "pictures": [(title, list(map(data_uri, each))) for title, each in view.pictures.items()],
         "bars": [(title, series.to_json()) for title, series in view.bars.items()],
     }
 
 
-def _data_uri(picture: Image.Image) -> str:
+def data_uri(picture: Image.Image) -> str:
     file = io.BytesIO()
     # A game's few flat colours are smaller, and sharper, without loss.
     picture.save(file, "webp", lossless=picture.getcolors(64) is not None, quality=80, method=2)

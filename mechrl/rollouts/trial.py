@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechrl.core.errors import UnknownNameError
-from mechrl.core.intervals import Estimate, mean_estimate
+from mechrl.core.intervals import Estimate, jackknife, mean_estimate
 from mechrl.core.result import Result
 
 if TYPE_CHECKING:
@@ -56,3 +57,21 @@ class Trial(Result):
         if arm not in self.arms:
             raise UnknownNameError("arm", arm, self.arms)
         return self.returns[self.arms.index(arm)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KeptTrial(Trial):
+    """A trial of something that should keep the agent's skill. Its last arm is a random policy."""
+
+    def kept(self, arm: str | None = None) -> Estimate:
+        """An arm's share of the gap between random and intact play; NaN without a sure gap."""
+        intact, random = self.returns[0], self.returns[-1]
+        gap = intact - random
+        if not gap.mean() > 0 or self.change(self.arms[0], self.arms[-1]).low <= 0:
+            return Estimate(*[float("nan")] * 3)
+        sums = torch.stack([self._returns(arm or self.arms[1]) - random, gap], dim=-1)
+        return Estimate(*map(float, jackknife(sums, lambda total: total[..., 0] / total[..., 1])))
+
+    def to_frame(self) -> "pd.DataFrame":
+        kept, low, high = zip(*map(self.kept, self.arms), strict=True)
+        return super().to_frame().assign(kept=kept, kept_low=low, kept_high=high)

@@ -1,7 +1,6 @@
 """Checking a circuit in the environment."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -11,44 +10,24 @@ from torch import Tensor
 from mechrl.core.actions import Act, Generators, epsilon_greedy
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_positive
-from mechrl.core.intervals import Estimate, jackknife
 from mechrl.core.output import Output
 from mechrl.patching.circuits.circuit import Circuit
 from mechrl.rollouts.arms import play_arms
 from mechrl.rollouts.environments import EnvPool, EnvSource
 from mechrl.rollouts.evaluation import evaluate
-from mechrl.rollouts.trial import Trial
+from mechrl.rollouts.trial import KeptTrial
 
 ARMS = ["intact", "circuit", "random circuits", "random policy"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CircuitTrial(Trial):
+class CircuitTrial(KeptTrial):
     """Returns on the same seeds: intact, the circuit, random circuits and a random policy."""
-
-    def kept(self, arm: str = "circuit") -> Estimate:
-        """An arm's share of the gap between random and intact play; NaN without a sure gap."""
-        intact, random = self._returns(ARMS[0]), self._returns(ARMS[-1])
-        gap = intact - random
-        if not gap.mean() > 0 or self.change(ARMS[0], ARMS[-1]).low <= 0:
-            return Estimate(*[float("nan")] * 3)
-        sums = torch.stack([self._returns(arm) - random, gap], dim=-1)
-        return Estimate(*map(float, jackknife(sums, lambda total: total[..., 0] / total[..., 1])))
 
     @property
     def matters(self) -> bool:
         """Whether the circuit surely plays better than random circuits and the random policy."""
         return all(self.change("circuit", control).low > 0 for control in ARMS[2:])
-
-    def to_frame(self) -> Any:
-        kept = dict(
-            zip(
-                ("kept", "kept_low", "kept_high"),
-                zip(*map(self.kept, ARMS), strict=True),
-                strict=True,
-            )
-        )
-        return super().to_frame().assign(**kept)
 
 
 def play_circuit(
@@ -68,7 +47,7 @@ def play_circuit(
     The control episodes take the circuit's random circuits in turn. The options are `evaluate`'s.
     """
     require_positive(episodes=episodes)
-    uniform, controls = _uniform(agent, env), circuit.values.shape[1] - 1
+    uniform, controls = uniform_policy(agent, env), circuit.values.shape[1] - 1
     each = torch.arange(episodes)
     arms = torch.cat([each * 0 - 1, each * 0, each % controls + 1])
     edited = agent.edited(*circuit.edits_for(agent, arms))
@@ -93,7 +72,7 @@ def play_circuit(
     )
 
 
-def _uniform(agent: Agent, env: EnvSource) -> Act:
+def uniform_policy(agent: Agent, env: EnvSource) -> Act:
     if agent.run(agent.network.example).scores is not None:
         return epsilon_greedy(1.0)
     with EnvPool(agent, env, 1) as pool:
