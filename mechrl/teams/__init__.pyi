@@ -31,3 +31,5 @@ from .swarm import Redistribution as Redistribution
 from .swarm import find_goals as find_goals
 from .swarm import redistribute as redistribute
 from .torchrl import from_torchrl as from_torchrl
+from .shared_strategies import SharedStrategies as SharedStrategies
+from .shared_strategies import relevance_clusters as relevance_clusters

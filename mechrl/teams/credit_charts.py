@@ -139,3 +139,17 @@ def groups_chart(found: "Subteams") -> alt.TopLevelMixin:
         )
         .properties(width=alt.Step(min(40, 600 // windows)), height=alt.Step(20))
     )
+
+
+def shares_chart(frame: pd.DataFrame) -> alt.TopLevelMixin:
+    frame = frame.assign(strategy=frame["strategy"].astype(str))
+    return (
+        alt.Chart(frame, title=titled("Relevance clusters"))
+        .mark_bar(stroke="white")
+        .encode(
+            alt.X("share:Q", title="Share of decisions", axis=alt.Axis(format="%")),
+            alt.Y("teammate:N", sort=None, title=None),
+            colours(frame["strategy"].unique().tolist(), "strategy").legend(title="Strategy"),
+        )
+        .properties(width=420, height=alt.Step(26))
+    )

@@ -1,0 +1,79 @@
+"""`mechrl credit`."""
+
+from typing import Annotated, Any
+
+import typer
+
+import mechrl
+from mechrl.cli import arguments
+from mechrl.cli.arguments import EnvOption, MaxStepsOption, OutputOption, SeedOption
+
+
+def credit(
+    team: Annotated[
+        str, typer.Argument(metavar="TEAM", help="A bundled team (spread), or file.py:factory.")
+    ],
+    env: EnvOption = None,
+    method: Annotated[
+        str,
+        typer.Option(
+            help="shapley, exact, sampled, leave_one_out, integrated_gradients, gradient or lrp."
+        ),
+    ] = "shapley",
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            help="background (the recording itself; the default), mean, zeros, noop or policy."
+        ),
+    ] = None,
+    parts: Annotated[str, typer.Option(help="together, apart, obs or actions.")] = "together",
+    mask: Annotated[str, typer.Option(help="slice or entity.")] = "slice",
+    critic_of: Annotated[
+        str | None, typer.Option(help="Whose critic to explain. Default: their mean.")
+    ] = None,
+    interactions: Annotated[
+        bool, typer.Option("--interactions", help="Add each pair's interaction.")
+    ] = False,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Add Shapley values of the return, and how well the critic agrees."
+        ),
+    ] = False,
+    episodes: Annotated[int, typer.Option(min=2, help="Episodes for --check.")] = 30,
+    output: OutputOption = None,
+    steps: Annotated[int, typer.Option(min=2, help="Steps to record.")] = 2000,
+    max_steps: MaxStepsOption = 500,
+    seed: SeedOption = 0,
+) -> None:
+    """Split a team's centralized critic's value among its teammates."""
+    arguments.require_safe_output(output, [team])
+    loaded, teams = arguments.read_agent(team), mechrl.teams
+    if not isinstance(loaded, teams.Team):
+        raise ValueError(f"{team} is a single agent. A team comes from mechrl.teams.wrap.")
+    loaded.critic(critic_of)  # A missing one is an error now, and not after the recording.
+    source = arguments.read_env(env, loaded)
+    play: dict[str, Any] = {"max_steps": max_steps, "seed": seed}
+    rollout = mechrl.record(loaded, source, steps, sites=[], **play)
+    found = teams.attribute(
+        loaded,
+        rollout,
+        method=method,
+        baseline=baseline,
+        parts=parts,
+        mask=mask,
+        critic_of=critic_of,
+        interactions=interactions,
+        seed=seed,
+    )
+    typer.echo(found)
+    if found.baseline and baseline in (None, "background"):
+        typer.echo(
+            "Against the recording itself, mean credit is zero but for chance. Read its size."
+        )
+    if found.interactions:
+        typer.echo(f"\n{found.interactions}")
+    arguments.save(found, output)
+    if check:
+        shares = teams.return_shares(loaded, source, episodes, **play)
+        typer.echo(f"\n{shares}\n\n{teams.agreement(found, shares)}")

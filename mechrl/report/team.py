@@ -1,0 +1,246 @@
+"""A team's report: who earned the value, whether the environment agrees, and who works with whom."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mechrl import teams
+from mechrl.core.errors import NotApplicableError
+from mechrl.core.intervals import Estimate
+from mechrl.report.page import Panel
+from mechrl.report.study import Budget, Study
+from mechrl.report.timeline import Series
+from mechrl.rollouts.replayable import InexactError
+from mechrl.teams.credit import Credit, InteractionMap
+from mechrl.teams.credit_subject import require_team
+from mechrl.teams.interaction_maps import attention_sites
+
+BUDGET = Budget(steps=2500, episodes=20, max_steps=200)
+HORIZON, BRANCHES, MAP_STATES, MOST_PLAYED, MOST_NAMED, DRAWS = 10, 1200, 300, 8, 4, 64
+# Pairs cost the square of the team's size, so a large team's get fewer draws.
+FEW_DRAWS, FEW_TEAMMATES = 4, 6
+
+
+def credit(study: Study) -> Iterator[Panel]:
+    team, options = require_team(study.agent), _credit_options(study)
+    found = teams.attribute(team, study.rollout, **options)
+    shown = Series(found.names, found.values[: len(study.shown)])
+    study.timeline.lines["Credit from the critic"] = shown
+    study.timeline.bars["Credit from the critic"] = shown
+    if "baseline" in options:
+        finding = (
+            f"Against no-op actions, the critic gives a credit of {_ranked(found, found.estimate)}."
+        )
+        caption = "What each teammate's action adds to the critic's value, over doing nothing."
+    else:
+        finding = (
+            "Each teammate's observation moves the critic's value, up or down, by "
+            f"{_ranked(found, found.size)}."
+        )
+        caption = (
+            "This critic reads no actions, so each teammate's observation is compared with those at "
+            "other moments of the recording. That credit averages zero by construction: read its "
+            "size, and its course on the timeline. It shows whom the critic watches, not who works."
+        )
+    caption += " The units are the critic's own, which need not be those of the return."
+    yield Panel(
+        "Who earns the value", [finding], found, caption, _call("attribute", "rollout", options)
+    )
+
+
+def shares(study: Study) -> Iterator[Panel]:
+    team = _small_team(study)
+    found = teams.return_shares(team, study.env, **study.play)
+    assert found.baseline_value is not None
+    finding = (
+        f"The team scores {found.explained.mean():.3g} more than with everyone idle, and its Shapley "
+        f"shares of that are {_ranked(found, found.estimate)}."
+    )
+    caption = (
+        "Coalitions play the same episodes while the other teammates take action 0, or zeros. A "
+        "teammate's share includes the confusion that its absence causes."
+    )
+    code = _call("return_shares", "env", study.play)
+    yield Panel("Who earns the return", [finding], found, caption, code)
+
+
+def agreement(study: Study) -> Iterator[Panel]:
+    team, options = _small_team(study), _credit_options(study)
+    every = _every(study, BRANCHES // (len(team.scored) + 1))
+    rows = study.rollout[::every]
+    try:
+        truth = teams.importance(team, rows, study.env, horizon=HORIZON)
+    except InexactError as error:
+        raise NotApplicableError(str(error)) from error
+    found = teams.agreement(teams.attribute(team, rows, **options), truth)
+    among, shuffled = found.among_teammates, found.to_frame()["shuffled"][1]
+    finding = (
+        "Sitting out one step costs every teammate alike, so nothing tests the critic's credit."
+    )
+    if math.isfinite(among.mean):
+        verdict = "tracks" if among.low > max(shuffled, 0) else "is not shown to track"
+        finding = (
+            f"The critic's credit {verdict} which teammate matters at each step: its correlation "
+            f"with the environment's is {among:.2f}, against {shuffled:.2f} with shuffled steps."
+        )
+    caption = (
+        f"Each of {len(rows)} steps is played again with one teammate idle for that step, and the "
+        f"next {HORIZON} rewards are compared. The correlation is among teammates, with each step's "
+        "mean taken out."
+    )
+    code = (
+        f"truth = {_call('importance', f'rollout[::{every}], env', {'horizon': HORIZON})}\n"
+        f"mechrl.teams.agreement({_call('attribute', f'rollout[::{every}]', options)}, truth)"
+    )
+    yield Panel("Whether the critic is right", [finding], found, caption, code)
+
+
+def interactions(study: Study) -> Iterator[Panel]:
+    team, every = require_team(study.agent), _every(study, MAP_STATES)
+    draws = DRAWS if len(team.names) <= FEW_TEAMMATES else FEW_DRAWS
+    options: dict[str, Any] = {"interactions": True, "draws": draws, "seed": study.seed}
+    whole = teams.attribute(team, study.rollout[::every], **options)
+    assert whole.interactions is not None
+    typical = float(whole.values.abs().mean())
+    finding = "No two teammates interact in the critic's value."
+    if whole.interactions.strength.max() > 1e-4 * typical:
+        first, second, size = _strongest(whole.interactions)
+        finding = (
+            f"In the critic's value, {first} and {second} interact most: by {size:.3g}, where a "
+            f"teammate's own credit is typically {typical:.3g}."
+        )
+    caption = (
+        "What two teammates add to the value together beyond what they add apart. The graph shows "
+        "its mean size, and the grid its mean: orange pairs complement each other, and blue ones "
+        "stand in for each other."
+    )
+    code = _call("attribute", f"rollout[::{every}]", options) + ".interactions"
+    yield Panel("Who works with whom", [finding], whole.interactions, caption, code)
+
+
+def attention(study: Study) -> Iterator[Panel]:
+    team = require_team(study.agent)
+    for site in attention_sites(team)[-1:]:
+        found, code = _map(study, {"site": site})
+        first, second, size = _strongest(found)
+        assert found.control is not None
+        untrained = found.control[:, found.names.index(first), found.names.index(second)].mean()
+        finding = (
+            f"At {site}, the most attention between two teammates goes from {first} to {second}: "
+            f"{size:.2f}, against {untrained:.2f} with untrained weights."
+        )
+        caption = "Averaged over heads. A network need not use what it attends to."
+        yield Panel("Who attends to whom", [finding], found, caption, code)
+
+
+def reactions(study: Study) -> Iterator[Panel]:
+    found, code = _map(study, {"method": "patching"})
+    first, second, size = _strongest(found)
+    own = found.strength.diagonal()[found.names.index(first)]
+    finding = "No teammate's decision depends on what it sees of the others."
+    if size.mean:
+        finding = (
+            f"The strongest reaction is {first}'s to {second}: patching what shows {second} changes "
+            f"its decision by {size:.2g}, and patching the rest of what it sees, by {own:.2g}."
+        )
+    caption = (
+        "Whatever describes the column's teammate is taken from another state. The change is the "
+        "total variation of a policy, the chance of another greedy choice, or a continuous action's "
+        "distance. The diagonal patches the rest of a teammate's own observation."
+    )
+    yield Panel("Who reacts to whom", [finding], found, caption, code)
+
+
+def groups(study: Study) -> Iterator[Panel]:
+    team = require_team(study.agent)
+    if not team.roster.mixes:
+        return
+    found = teams.mixer_groups(team, study.rollout)
+    named = "; ".join(", ".join(group) for group in found.groups())
+    finding = "The mixer's weights show no sub-teams"
+    if len(found.groups()) > 1:
+        finding = f"The mixer's weights fall into sub-teams: {named}"
+    caption = (
+        "Teammates that feed the same units of the mixer. A silhouette under 0.25 is no split."
+    )
+    findings = [f"{finding} (silhouette {found.silhouette[0]:.2f})."]
+    yield Panel("Sub-teams", findings, found, caption, _call("mixer_groups", "rollout", {}))
+
+
+def strategies(study: Study) -> Iterator[Panel]:
+    every, options = _every(study, MAP_STATES), {"seed": study.seed}
+    found = teams.relevance_clusters(
+        require_team(study.agent), study.rollout[::every], seed=study.seed
+    )
+    finding = found.strategies.summary().replace("The maps", "The teammates' relevance maps")
+    if len(found.strategies) > 1:
+        finding += (
+            f" Two teammates' shares of them differ by {found.difference:.0%} (p = "
+            f"{found.p_value:.2g} with names shuffled within episodes)."
+        )
+    caption = "The teammates' LRP maps are clustered together, and then counted by teammate."
+    code = _call("relevance_clusters", f"rollout[::{every}]", options)
+    yield Panel("Whether they decide alike", [finding], found, caption, code)
+
+
+QUICK = {
+    "Return": Study.returns,
+    "Pictures": Study.draw,
+    "Credit": credit,
+    "Shares of the return": shares,
+    "Agreement": agreement,
+    "Interactions": interactions,
+    "Attention": attention,
+    "Reactions": reactions,
+    "Sub-teams": groups,
+}
+SLOW = {"Relevance clusters": strategies, "Probes": Study.probe}
+
+
+def _credit_options(study: Study) -> dict[str, Any]:
+    reads_actions = require_team(study.agent).critic().reads_actions
+    return ({"baseline": "noop"} if reads_actions else {}) | {"seed": study.seed}
+
+
+def _small_team(study: Study) -> "teams.Team":
+    team = require_team(study.agent)
+    if len(team.scored) > MOST_PLAYED:
+        raise NotApplicableError(
+            f"With over {MOST_PLAYED} teammates this plays too long for a report. Call "
+            "mechrl.teams.return_shares or mechrl.teams.importance."
+        )
+    return team
+
+
+def _every(study: Study, rows: int) -> int:
+    """A stride that does not keep hitting the same steps of equally long episodes."""
+    every, length = max(len(study.rollout) // rows, 1), int(study.rollout.step.max()) + 1
+    return next(x for x in range(every, every + length + 1) if math.gcd(x, length) == 1)
+
+
+def _map(study: Study, options: Mapping[str, Any]) -> tuple[InteractionMap, str]:
+    every, options = _every(study, MAP_STATES), {**options, "seed": study.seed}
+    found = teams.interaction_map(require_team(study.agent), study.rollout[::every], **options)
+    return found, _call("interaction_map", f"rollout[::{every}]", options)
+
+
+def _strongest(found: InteractionMap) -> tuple[str, str, Estimate]:
+    pairs = found.to_frame().query("teammate != other")
+    if pairs.empty:
+        raise NotApplicableError("A team of one has no pairs.")
+    best = pairs.loc[pairs["strength"].idxmax()]
+    return best["teammate"], best["other"], Estimate(*map(float, best[["strength", "low", "high"]]))
+
+
+def _ranked(found: Credit, estimate: Any) -> str:
+    """The highest few and the lowest."""
+    order = sorted(found.names, key=lambda name: -estimate(name).mean)
+    named = order if len(order) <= MOST_NAMED else [*order[: MOST_NAMED - 1], order[-1]]
+    parts = [f"{estimate(name)} for {name}" for name in named]
+    joiner = " and " if named == order else ", down to "
+    return joiner.join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _call(function: str, data: str, options: Mapping[str, Any]) -> str:
+    named = [f"{name}={value!r}" for name, value in options.items()]
+    return f"mechrl.teams.{function}({', '.join(['agent', data, *named])})"
