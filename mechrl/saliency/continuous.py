@@ -14,6 +14,8 @@ from mechrl.core.network import Network
 from mechrl.engine.gradients import value_and_gradient
 from mechrl.saliency.question import Question, as_float
 
+ROWS_TRIED = 4
+
 _CONTINUOUS: WeakKeyDictionary[Network, list[str]] = WeakKeyDictionary()
 _TAKES_FRACTIONS: WeakKeyDictionary[Network, dict[str, bool]] = WeakKeyDictionary()
 
@@ -22,7 +24,7 @@ def continuous_parts(question: Question, remedy: str) -> list[str]:
     """The names of the leaves of the observation and the state that the agent reads as quantities."""
     network = question.agent.network
     if network not in _CONTINUOUS:
-        plain = _first_row(question)
+        plain = _some_rows(question)
         _CONTINUOUS[network] = [name for name in plain.leaves if _is_continuous(plain, name)]
     if not any(name.startswith("obs") for name in _CONTINUOUS[network]):
         raise NotApplicableError(
@@ -36,35 +38,43 @@ def takes_fractions(question: Question, name: str) -> bool:
     """Whether values in between mean something to the agent, with or without a gradient."""
     known = _TAKES_FRACTIONS.setdefault(question.agent.network, {})
     if name not in known:
-        known[name] = _takes_fractions(_first_row(question), name)
+        verdict = _takes_fractions(_some_rows(question), name)
+        if verdict is None:
+            return True
+        known[name] = verdict
     return known[name]
 
 
-def _first_row(question: Question) -> Question:
-    return Question(question.agent.unedited(), question.inputs[:1], None, question.target)
+def _some_rows(question: Question) -> Question:
+    rows = question.rows[:: -(-len(question) // ROWS_TRIED)]
+    return Question(question.agent.unedited(), question.inputs[rows], None, question.target)
 
 
 def _outputs(question: Question, name: str, values: Tensor) -> Tensor:
     """All that the agent returns, but for a window's memory, which is a copy of what it saw."""
     output = question.run({name: values}, question.rows)
     output = replace(output, cache=None, state=None if question.agent.window else output.state)
-    parts = tree.leaves(output.parts())
-    return torch.cat([part.flatten().float() for part in parts])
+    return torch.cat([part.flatten().float() for part in tree.leaves(output.parts())])
 
 
 @torch.no_grad()
-def _takes_fractions(question: Question, name: str) -> bool:
+def _takes_fractions(question: Question, name: str) -> bool | None:
+    """False if the outputs move in steps from one whole number to the next; None if they do not move."""
     leaf, outputs = question.leaves[name], partial(_outputs, question, name)
+    floor = as_float(leaf).floor()
+    whole = floor - (floor > 0).to(floor)  # A code that is too high would end a GPU's session.
     try:
-        real, whole = outputs(leaf), as_float(leaf).floor()
         # A network may scale its input only if that has an integer type.
-        if not torch.allclose(outputs(as_float(leaf)), real, rtol=1e-3, atol=1e-4):
+        if not torch.allclose(outputs(as_float(leaf)), outputs(leaf), rtol=1e-3, atol=1e-4):
             return False
-        if not torch.equal(outputs(whole), outputs(whole + 0.25)):
-            return True
-        return not torch.equal(whole, as_float(leaf)) or _is_never_read(outputs, leaf)
+        low, *between, high = (outputs(whole + share) for share in (0, 0.25, 0.75, 1))
     except (RuntimeError, IndexError, TypeError):  # It is an index.
         return False
+    if not torch.equal(floor, as_float(leaf)):
+        return True
+    if any(not torch.equal(x, low) and not torch.equal(x, high) for x in between):
+        return True
+    return None if torch.equal(low, high) else False
 
 
 def _is_continuous(question: Question, name: str) -> bool:

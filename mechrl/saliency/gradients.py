@@ -18,6 +18,8 @@ from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Points, Question, as_float
 from mechrl.saliency.result import Saliency
 
+LATER_SITE = "Pass site= to attribute at a later site, or use occlusion."
+
 
 def gradient(
     agent: Agent,
@@ -140,7 +142,9 @@ def smoothgrad(
     )
 
 
-def real_points(question: Question, site: str | None) -> dict[str, Tensor]:
+def real_points(
+    question: Question, site: str | None, remedy: str = LATER_SITE
+) -> dict[str, Tensor]:
     """A site's values, or else those of each part of the input that has a gradient."""
     name = site and question.agent.sites.info(site).name
     if name and name not in question.leaves:
@@ -148,7 +152,7 @@ def real_points(question: Question, site: str | None) -> dict[str, Tensor]:
         if not values.is_floating_point():
             raise NotApplicableError(f"{site!r} holds whole numbers. Use a site that follows it.")
         return {name: values}
-    parts = continuous_parts(question, "Pass site= to attribute at a later site, or use occlusion.")
+    parts = continuous_parts(question, remedy)
     if name and name not in parts:
         raise NotApplicableError(f"No gradient reaches {name}. Use a site that follows it.")
     return {part: as_float(question.leaves[part]) for part in ([name] if name else parts)}
@@ -171,23 +175,27 @@ def gradients_at(question: Question, real: Points) -> dict[str, Tensor]:
 
 
 def _require_connected(question: Question, real: Points, found: Points) -> None:
+    for name, values in found.items():
+        if not values[0].any():
+            require_connected(question, name, real[name][:1])
+
+
+def require_connected(question: Question, name: str, first_row: Tensor) -> None:
     """A gradient of zero is an answer only if the target does not get there some other way."""
-    for name in (name for name, values in found.items() if not values[0].any()):
-        point = real[name][:1]
 
-        def target(values: Tensor, name: str = name) -> Tensor:
-            return question.at({name: values}, question.rows[:1])
+    def target(values: Tensor) -> Tensor:
+        return question.at({name: values}, question.rows[:1])
 
-        value, gradients = value_and_gradient(target, point)
-        jolt = torch.randn(point.shape, generator=torch.Generator().manual_seed(0)).to(point)
-        moved = (point + sign * jolt * (1 + point.abs().max()) for sign in (10, -10))
-        if gradients is None and not all(
-            torch.allclose(target(x), value, atol=1e-5) for x in moved
-        ):
-            raise NotApplicableError(
-                f"The target depends on {name!r}, but no gradient gets there. Something on the way "
-                "is an argmax, runs under no_grad, or leaves torch. Use occlusion."
-            )
+    value, gradients = value_and_gradient(target, first_row)
+    if gradients is not None:
+        return
+    jolt = torch.randn(first_row.shape, generator=torch.Generator().manual_seed(0)).to(first_row)
+    moved = (first_row + size * jolt * (1 + first_row.abs().max()) for size in (10, -10))
+    if not all(torch.allclose(target(each), value, atol=1e-5) for each in moved):
+        raise NotApplicableError(
+            f"The target depends on {name!r}, but no gradient gets there. Something on the way is an "
+            "argmax, runs under no_grad, or leaves torch. Use occlusion."
+        )
 
 
 def _starts(question: Question, end: Points, baseline: Any, state_baseline: Tree) -> Points:

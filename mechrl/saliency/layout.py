@@ -11,6 +11,8 @@ from mechrl.core.errors import UnknownNameError
 
 # The axes of one row that run down and across its picture.
 Axes: TypeAlias = tuple[int, int]
+# A picture with fewer cells than this along a side is taken for a grid of tiles, and not of pixels.
+FEW_CELLS = 32
 
 
 def picture_axes(shape: Sequence[int]) -> Axes | None:

@@ -1,6 +1,6 @@
 """What the perturbation methods share: one part of the observation, and what replaces it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +8,12 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from mechrl.core.errors import NotApplicableError, UnknownNameError
-from mechrl.core.targets import Target
+from mechrl.core.targets import Target, checked
 from mechrl.engine.masking import Canvas, masked_effects
 from mechrl.engine.masks import Drawn, Masks
 from mechrl.saliency.continuous import takes_fractions
 from mechrl.saliency.filters import filtered, gaussian
-from mechrl.saliency.layout import Axes, as_planes, checked_axes, part_named, spread
+from mechrl.saliency.layout import FEW_CELLS, Axes, as_planes, checked_axes, part_named, spread
 from mechrl.saliency.question import Question, as_float
 from mechrl.saliency.result import Saliency
 
@@ -29,11 +29,17 @@ class Masker:
         part: A part of a dictionary. The default is the largest.
         fill: What shows under a mask: a number, one observation or one for each row; "background",
             each picture plane's median; "blur"; or "mean", the mean of these observations.
+            None is `for_pixels` on a picture of pixels, and zero on a vector or a grid of tiles.
         axes: The axes of a row that run down and across its picture.
     """
 
     def __init__(
-        self, question: Question, part: str | None = None, fill: Any = 0.0, axes: Axes | None = None
+        self,
+        question: Question,
+        part: str | None = None,
+        fill: Any = 0.0,
+        axes: Axes | None = None,
+        for_pixels: str = "background",
     ) -> None:
         self.question, self.name = question, part_named(part, question.obs_parts)
         self.leaf = question.leaves[self.name]
@@ -41,6 +47,9 @@ class Masker:
         height, width = as_planes(self.leaf[:1], self.axes).shape[2:]
         self.size = (height, width)
         self.is_codes = not takes_fractions(question, self.name)
+        self.is_pixels = min(self.size) >= FEW_CELLS and not self.is_codes
+        if fill is None:
+            fill = for_pixels if self.is_pixels else 0.0
         self.fill_name = fill if isinstance(fill, str | int | float) else "given"
         self.fill = self._filler(fill)
 
@@ -65,9 +74,19 @@ class Masker:
         self, masks: Masks | Shaped[Tensor, "*batch mask y x"], target: Target | None = None
     ) -> Float[Tensor, "batch mask"]:
         """The target under each mask, less the real one. A mask is 1 where the fill shows."""
+        return self.effects_on(masks, [target or self.question.target])[..., 0]
+
+    def effects_on(
+        self, masks: Masks | Shaped[Tensor, "*batch mask y x"], targets: Sequence[Target]
+    ) -> Float[Tensor, "batch mask target"]:
+        """`effects` for several targets from the same passes. Only the first may read a site."""
         if isinstance(masks, Tensor):
             masks = self._drawn(masks)
-        variants = self.question.variants([self.name], target)
+        variants, measures = (
+            self.question.variants([self.name], targets[0]),
+            list(map(checked, targets)),
+        )
+        variants.measure = lambda *seen: torch.stack([each(*seen) for each in measures], dim=1)
         whole = self.is_codes and not self.leaf.is_floating_point()
         return masked_effects(variants, Canvas(self.name, self.axes, self.fill, whole), masks)
 
@@ -78,10 +97,9 @@ class Masker:
         return self.question.result(
             method,
             {self.name: self.like_obs(maps)},
-            baseline=self.fill_name,
             channels="same",
             axes={self.name: self.axes},
-            **settings,
+            **{"baseline": self.fill_name} | settings,
         )
 
     def _drawn(self, masks: Tensor) -> Drawn:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from mechrl.saliency.gradients import gradient, integrated_gradients
+from mechrl.saliency.cams import grad_cam, grad_cam_plus_plus, score_cam
+from mechrl.saliency.gradients import gradient, input_x_gradient, integrated_gradients, smoothgrad
+from mechrl.saliency.minimal import minimal_mask
 from mechrl.saliency.objects import object_masking
 from mechrl.saliency.perturbation import blur, occlusion, rise, sarfa
 from mechrl.saliency.relevance import lrp
@@ -11,11 +13,17 @@ from mechrl.saliency.result import Saliency
 # Each is called as method(agent, obs, target=..., state=...), and has a default for the rest.
 METHODS: dict[str, Callable[..., Saliency]] = {
     "gradient": gradient,
+    "input_x_gradient": input_x_gradient,
     "integrated_gradients": integrated_gradients,
+    "smoothgrad": smoothgrad,
     "occlusion": occlusion,
     "blur": blur,
     "object_masking": object_masking,
     "sarfa": sarfa,
     "rise": rise,
+    "minimal_mask": minimal_mask,
+    "grad_cam": grad_cam,
+    "grad_cam_plus_plus": grad_cam_plus_plus,
+    "score_cam": score_cam,
     "lrp": lrp,
 }

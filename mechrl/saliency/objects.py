@@ -14,7 +14,9 @@ from mechrl.core.errors import NotApplicableError, require_memory
 from mechrl.core.inputs import as_tensor
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.saliency.layout import Axes, box_masks, checked_axes, part_named
+from mechrl.rollouts.rollout import Rollout
+from mechrl.saliency.boxes import object_boxes
+from mechrl.saliency.layout import Axes, box_masks
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Question
 from mechrl.saliency.result import Saliency
@@ -39,13 +41,12 @@ def object_masking(
     Args:
         objects: By name, the top, left, bottom and right in the observation's pixels, for all rows or
             for each; or a boolean mask likewise. NaN means absent. The default is a rollout's own.
-        fill: As in `occlusion`. The default is "background", and zero for a vector.
+        fill: As in `occlusion`. The default is "background" for pixels, and otherwise zero.
     """
     question = Question(agent, obs, state, target)
-    if fill is None:
-        leaf = question.leaves[part_named(part, question.obs_parts)]
-        fill = "background" if checked_axes(leaf.shape[1:], axes) else 0.0
     masker = Masker(question, part, fill, axes)
+    if objects is None and isinstance(obs, Rollout):
+        objects = object_boxes(obs)
     if not objects or not isinstance(objects, Mapping):
         raise NotApplicableError(
             "Object masking needs to know where the objects are. Pass rollout[rows], or "

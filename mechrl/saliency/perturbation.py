@@ -104,10 +104,28 @@ def blur(
             which is 5 on Atari. The blur's own is 0.6 of it.
         stride: The distance between spots. The default is the radius.
     """
-    masker = Masker(Question(agent, obs, state, target), part, "blur", axes)
-    spots = Spots(masker, radius, stride)
-    scores = masker.effects(spots.masks) ** 2 / 2
-    return masker.result("blur", spots.maps(scores), radius=spots.radius, stride=spots.stride)
+    return blur_each(agent, obs, [target], state, radius, stride, part, axes)[0]
+
+
+def blur_each(
+    agent: Agent,
+    obs: Any,
+    each: Sequence[Target],
+    state: Tree = None,
+    radius: float | None = None,
+    stride: int | None = None,
+    part: str | None = None,
+    axes: Axes | None = None,
+) -> list[Saliency]:
+    """`blur` for several targets, from the same passes. Only the first may read a site."""
+    first = Question(agent, obs, state, each[0])
+    maskers = [Masker(first.about(target), part, "blur", axes) for target in each]
+    spots = Spots(maskers[0], radius, stride)
+    scores = maskers[0].effects_on(spots.masks, each) ** 2 / 2
+    return [
+        masker.result("blur", spots.maps(own), radius=spots.radius, stride=spots.stride)
+        for masker, own in zip(maskers, scores.unbind(2), strict=True)
+    ]
 
 
 def sarfa(
@@ -128,13 +146,13 @@ def sarfa(
 
     Args:
         fill: With it, a picture is hidden in square windows of side `radius`, and not blurred in
-            spots. Vectors and codes always are, by default with zeros.
+            spots. Vectors and grids of tiles always are, by default with zeros.
     """
     question = Question(agent, obs, state, target)
     if target is not targets.chosen_action:
         raise NotApplicableError("SARFA explains the chosen action. For other targets, use blur.")
     masker = Masker(question, part, 0.0 if fill is None else fill, axes)
-    if fill is None and masker.axes and not masker.is_codes:
+    if fill is None and masker.is_pixels:
         spots = Spots(masker, radius, stride)
         maps = spots.maps(masker.effects(spots.masks, _specific_and_relevant))
     else:
@@ -166,7 +184,7 @@ def rise(
     masks: int = 2000,
     cells: int = 8,
     keep: float = 0.5,
-    fill: Any = 0.0,
+    fill: Any = None,
     seed: int = 0,
     part: str | None = None,
     axes: Axes | None = None,
@@ -179,6 +197,7 @@ def rise(
     Args:
         cells: The masks' resolution along each side. A vector's entries are each a cell.
         keep: The chance that a cell is kept.
+        fill: As in `occlusion`. The default is "background" for pixels, and otherwise zero.
     """
     require_positive(masks=masks, cells=cells)
     if not 0 < keep < 1 or masks < 2:

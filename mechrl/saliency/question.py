@@ -1,5 +1,6 @@
 """What every saliency method starts from: an agent's decisions, and a target that is tied to them."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -41,6 +42,7 @@ class Question:
         self.agent, self.target = agent, target
         self.inputs = agent.inputs(obs, state)
         self.episode = getattr(obs, "episode", None)
+        self._env_name = getattr(obs, "settings", {}).get("obs_of", "")
         self.obs_parts: dict[str, Tensor] = tree.named_leaves("obs", self.inputs.obs)
         self.leaves = self.obs_parts | tree.named_leaves("state", self.inputs.state)
         size = 4 * sum(leaf.numel() for leaf in self.leaves.values())
@@ -52,6 +54,13 @@ class Question:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def about(self, target: Target) -> "Question":
+        """The same decisions, with another target."""
+        other = copy.copy(self)
+        other.target, other._measure = target, checked(target)
+        vars(other).pop("value", None)
+        return other
 
     def blocks(self) -> Iterator[Int[Tensor, " row"]]:
         """The rows, in pieces whose activations fit in memory."""
@@ -175,14 +184,21 @@ class Question:
             for root in ("obs", "state")
         )
         is_named = baseline is None or isinstance(baseline, str | int | float)
-        about = {
+        about: dict[str, Any] = {
             "agent": self.agent.name,
             "method": method,
             "target": getattr(self.target, "__name__", getattr(self.target, "site", "custom")),
             "baseline": baseline if is_named else "given",
             "site": site,
             "channels": channels,
+            "env": self._env_name,
         }
+        if (
+            site is not None
+            and found[site].ndim == 4
+            and not self.agent.sites.info(site).channel_axis
+        ):
+            about["axes"] = {site: (1, 2)}
         rest = (self.inputs.obs, self.value, explained, state if tree.leaves(state) else None)
         return Saliency(
             values if site is None else found[site],

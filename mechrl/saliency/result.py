@@ -1,17 +1,23 @@
 """The result of every saliency method."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt8
 from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.result import Result
 from mechrl.core.tree import Tree
+from mechrl.rollouts.concepts import MAX_OBSERVATION_ENTRIES, entry_names
+from mechrl.rollouts.environments import EnvSource
+from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.video import pictures_of
 from mechrl.saliency.layout import Axes, as_planes, part_named, picture_axes
+from mechrl.saliency.overlays import limits_of
 
 if TYPE_CHECKING:
     import altair as alt
@@ -33,6 +39,7 @@ class Saliency(Result):
         state: The attribution to the recurrent state, where the method gives one.
         objects: Each object's score, from object masking.
         checks: What else the method measured in each row, such as the target under a learned mask.
+        screens: The rendered pictures that `plot` draws on, once `over` has added them.
     """
 
     values: Tree
@@ -44,9 +51,35 @@ class Saliency(Result):
     step: Int[Tensor, " batch"] | None = None
     objects: Mapping[str, Float[Tensor, " batch"]] = field(default_factory=dict, kw_only=True)
     checks: Mapping[str, Float[Tensor, " batch"]] = field(default_factory=dict, kw_only=True)
+    screens: UInt8[Tensor, "batch y x 3"] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.target)
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Some rows, as a result of their own."""
+        rows = torch.arange(len(self))[rows].reshape(-1)
+        by_row = {each.name: getattr(self, each.name) for each in fields(self)}
+        del by_row["settings"]
+        return replace(self, **tree.take(by_row, rows))
+
+    def over(self, shown: Rollout | Sequence[Any], env: EnvSource = None) -> Self:
+        """This result with each row's rendered screen, to draw on.
+
+        `shown` is the rows that were explained, which are played again in `env`, or their pictures.
+        """
+        if len(shown) != len(self):
+            raise ValueError(f"There are {len(self)} maps, but {len(shown)} rows to draw them on.")
+        if isinstance(shown, Rollout):
+            if shown.agent is None:
+                raise ValueError("This rollout has no agent to play it again. Pass its pictures.")
+            shown = pictures_of(shown.agent, env, shown)
+        screens = torch.tensor(np.stack([np.asarray(picture) for picture in shown]))
+        if screens.dtype != torch.uint8 or screens.shape[3:] != (3,):
+            raise ValueError(
+                "Pictures are RGB images, or uint8 arrays of shape (height, width, 3)."
+            )
+        return replace(self, screens=screens)
 
     @property
     def parts(self) -> dict[str, Float[Tensor, "batch *part"]]:
@@ -93,24 +126,42 @@ class Saliency(Result):
             return planes[:, 0]
         return planes.norm(dim=1) if how == "length" else planes.sum(1)
 
+    def limits(self, part: str | None = None) -> Float[Tensor, " batch"]:
+        """The size that gets the full colour in each row's overlay: one number for each episode."""
+        return limits_of(self.maps(part).abs().amax((1, 2)), self.episode)
+
+    def names(self, part: str | None = None) -> list[str]:
+        """What the entries of a vector are called."""
+        name = self.part(part)
+        known = entry_names(self.values, self.settings.get("env", "")) if name == "obs" else {}
+        return list(known) or [f"{name}[{entry}]" for entry in range(self.parts[name][0].numel())]
+
     def to_frame(self) -> "pd.DataFrame":
-        """One line per row: the target, the attributions' sum, and its error."""
+        """One line per row: the target, the attributions' sum and its error, and a vector's entries."""
         import pandas as pd
 
+        entries = {
+            entry: column
+            for name, values in self.parts.items()
+            if self.axes(name) is None and values[0].numel() <= MAX_OBSERVATION_ENTRIES
+            for entry, column in zip(self.names(name), self.maps(name)[:, 0].T, strict=True)
+        }
         columns = {
             "episode": self.episode,
             "step": self.step,
             "target": self.target,
-            "total": self.total,
+            "peak": self.maps().abs().amax((1, 2)),
+            "total": self.total if self.settings.get("channels", "sum") == "sum" else None,
             "explained": self.explained,
             "error": self.error,
             **self.checks,
+            **entries,
             **{f"object {name}": scores for name, scores in self.objects.items()},
         }
         return pd.DataFrame({name: x.numpy() for name, x in columns.items() if x is not None})
 
-    def plot(self) -> "alt.TopLevelMixin":
-        import altair as alt
+    def plot(self, part: str | None = None) -> "alt.TopLevelMixin":
+        """Overlays of up to eight rows for a picture, and labelled bars for a vector."""
+        from mechrl.saliency.charts import saliency_chart
 
-        table = self.to_frame().reset_index(names="row")
-        return alt.Chart(table).mark_point().encode(x="row:Q", y="total:Q")
+        return saliency_chart(self, part)

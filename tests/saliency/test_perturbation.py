@@ -69,14 +69,14 @@ def test_object_masking_agrees_with_captum_and_marks_absent_objects():
 
 
 def test_the_background_fill_hides_an_object_and_nothing_else():
-    agent, weight = linear_agent((2, 8, 8))
-    obs = torch.full((1, 2, 8, 8), 87.0)
+    agent, weight = linear_agent((2, 32, 32))
+    obs = torch.full((1, 2, 32, 32), 87.0)
     obs[0, :, 1, 1] = 200
     objects = {"ball": (0, 0, 3, 3), "court": (4, 4, 8, 8)}
 
     found = object_masking(agent, obs, target=targets.value, objects=objects).objects
 
-    torch.testing.assert_close(found["ball"][0], 113 * weight[:, 1, 1].sum())
+    assert_agrees(found["ball"][0], 113 * weight[:, 1, 1].sum())
     assert found["court"] == 0
 
 
@@ -107,15 +107,15 @@ def test_blur_equals_the_papers_recipe_for_actor_and_critic(radius):
 
 
 def test_sarfa_equals_the_papers_formula():
-    net = NETWORKS["residual"]()
-    net.actor.weight.data *= 20
-    obs = observations(net, 1)
+    net = nn.Sequential(nn.Conv2d(2, 3, 5, stride=3), nn.Tanh(), nn.Flatten(), nn.Linear(300, 4))
+    net[3].weight.data *= 20
+    obs = noise(1, 2, 32, 32)
 
-    found = sarfa(agent_of(net), obs, radius=2, stride=3)
+    found = sarfa(mechrl.wrap(net, example=obs), obs, radius=2, stride=3)
 
-    before, expected = net(obs)[0][0].detach().numpy(), []
+    before, expected = net(obs)[0].detach().numpy(), []
     chosen = before.argmax()
-    for logits, _ in spots_by_hand(net, obs[0].numpy(), 2, 3):
+    for logits in spots_by_hand(net, obs[0].numpy(), 2, 3):
         after = logits[0].numpy()
         drop = max(softmax(before)[chosen] - softmax(after)[chosen], 0)
         k = 1 / (1 + entropy(*(softmax(np.delete(x, chosen)) for x in (after, before))))
@@ -137,7 +137,7 @@ def test_rise_finds_two_places_that_back_each_other_up_and_occlusion_does_not():
     agent = picture_agent(lambda x: torch.maximum(x[:, 0, 6, 6], x[:, 0, 25, 20]))
     obs = torch.ones(1, 1, 32, 32)
 
-    found = rise(agent, obs, target=targets.value).maps()[0]
+    found = rise(agent, obs, target=targets.value, fill=0).maps()[0]
 
     assert min(found[6, 6], found[25, 20]) > 5 * found[:12, 18:].abs().max()
     assert not occlusion(agent, obs, target=targets.value, window=4).values.any()
@@ -187,6 +187,14 @@ def test_codes_are_swapped_whole_and_never_blended(read, dtype):
     for refused in (lambda: blur(agent, obs), lambda: occlusion(agent, obs, fill=0.5)):
         with pytest.raises(NotApplicableError, match="codes"):
             refused()
+
+
+def test_pixels_are_not_taken_for_codes_where_the_network_is_flat():
+    agent = picture_agent(lambda x: (x.float() - 100).relu().sum((1, 2, 3)), torch.uint8)
+    dark = torch.zeros(1, 1, 32, 32, dtype=torch.uint8)
+
+    assert not blur(agent, dark).values.any()
+    assert blur(agent, torch.randint_like(dark, 255)).values.any()
 
 
 def test_a_network_that_scales_only_integers_is_never_given_floats():
