@@ -83,6 +83,8 @@ def move_paddle(dx: Any) -> Change:
     def write(game: Any, rng: np.random.Generator) -> None:
         ale, by = emulator(game, "breakout"), draw(dx, rng)
         shift(ale, "paddle", by, (72,), PADDLE_X)
+        # The game eases the paddle towards its last reading of the controller, which runs backwards.
+        ale.setRAM(70, min(max(int(ale.getRAM()[70]) - by, 0), 255))
         turn_dial(ale, -by, *DIAL)
 
     return Change(named("move_paddle", dx=dx), write)

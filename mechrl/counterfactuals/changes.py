@@ -10,11 +10,14 @@ import numpy as np
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_positive
 from mechrl.core.inputs import wants_second_argument
-from mechrl.counterfactuals.ram import write_checked
+from mechrl.counterfactuals.ram import UnchangedError, UndoneError, write_checked
 from mechrl.rollouts.atari import set_game_mode
 from mechrl.rollouts.environments import Env, env_factory, is_atari
 from mechrl.rollouts.sight import can_observe, observe
 from mechrl.rollouts.snapshots import game_state
+
+# Breakout puts some bricks back until the ball is served, so an undone write is tried again a while.
+MOST_UNDONE = 100
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Change:
         before = game_state(env)
         self._write(game, rng)
         if before is not None and game_state(env) == before:
-            raise NotApplicableError(f"{self.name} changes nothing in this state.")
+            raise UnchangedError(self.name)
 
     def __add__(self, other: "Change") -> "Change":
         def both(game: Any, rng: np.random.Generator) -> None:
@@ -100,20 +103,33 @@ def variant(
     for count in every if isinstance(every, Sequence) else [every]:
         require_positive(every=count)
 
+    tally = Tally()
+
     def make_variant() -> Env:
         made = make()
         if mode is not None or difficulty is not None:
             set_game_mode(made, mode, difficulty)
-        return made if change is None else Changed(made, as_change(change), every)
+        return made if change is None else Changed(made, as_change(change), every, tally)
 
     return make_variant
+
+
+@dataclass
+class Tally:
+    """What has come of a change in all the copies of a variant."""
+
+    made: int = 0
+    refusal: str = ""
 
 
 class Changed(gym.Wrapper[Any, Any, Any, Any]):
     """Makes a change during play. `info["changes"]` counts the times in this episode."""
 
-    def __init__(self, env: Env, change: Change, every: int | Sequence[int] | None) -> None:
+    def __init__(
+        self, env: Env, change: Change, every: int | Sequence[int] | None, tally: Tally
+    ) -> None:
         super().__init__(env)
+        self._tally, self._undone = tally, 0
         self._change, self._every, self._rng = change, every, np.random.default_rng(0)
         self._shows_at_once = can_observe(env)
         self._wait: float = 0
@@ -132,14 +148,28 @@ class Changed(gym.Wrapper[Any, Any, Any, Any]):
         obs = obs if terminated or truncated else self._changed(obs)
         return obs, reward, terminated, truncated, info | {"changes": self._made}
 
+    def close(self) -> None:
+        """Play in which the change was never made would pass for play in a changed game."""
+        super().close()
+        refusal, self._tally.refusal = self._tally.refusal, ""
+        if refusal and not self._tally.made:
+            raise NotApplicableError(f"{self._change.name} was never made. {refusal}")
+
     def _changed(self, obs: Any) -> Any:
         if self._wait > 0:
             return obs
         try:
             self._change(self.env, self._rng)
-        except NotApplicableError:
+        except NotApplicableError as refusal:
+            self._tally.refusal = str(refusal)
+            self._undone += isinstance(refusal, UndoneError)
+            if self._undone >= MOST_UNDONE:
+                self._tally.refusal = ""
+                raise
+            if isinstance(refusal, UnchangedError) and self._every is not None:
+                self._wait = draw(self._every, self._rng)
             return obs
-        self._made += 1
+        self._made, self._undone, self._tally.made = self._made + 1, 0, self._tally.made + 1
         self._wait = np.inf if self._every is None else draw(self._every, self._rng)
         return observe(self.env) if self._shows_at_once else obs
 

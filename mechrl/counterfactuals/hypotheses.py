@@ -288,7 +288,7 @@ def _measure(behaviour: Behaviour, arm: Branch, untouched: Branch) -> Float[Tens
 
 
 def _boxes_of(concept: str, branches: Branches) -> dict[str, Float[Tensor, "state 4"]]:
-    """The concept's box in each branch. Where one has none, it is the place that it left or will take."""
+    """The concept's box in each branch. Where one has none, it is the place in another."""
     arms = {name: getattr(branches, name).boxes for name in ("untouched", "changed", "sham")}
     known = dict.fromkeys(name for boxes in arms.values() for name in boxes)
     if concept not in known:

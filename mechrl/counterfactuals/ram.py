@@ -16,6 +16,13 @@ DIAL, SCOREKEEPING = slice(4), slice(-72, -8)
 DIAL_PER_PIXEL = 4010
 
 
+class UnchangedError(NotApplicableError):
+    """The game is already as a change would make it."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} changes nothing in this state."
+
+
 class UndoneError(NotApplicableError):
     """The game put back what a change wrote."""
 
@@ -28,7 +35,7 @@ def write_checked(game: Any, name: str, write: Callable[[], Any]) -> None:
         write()
         written, changed = ale.getRAM().astype(int) - ram, ale.cloneState()
         if changed == state:
-            raise NotApplicableError(f"{name} changes nothing in this state.")
+            raise UnchangedError(name)
         usual, ahead = _Ahead(game, start, state), _Ahead(game, start, changed)
         _require_lasting(name, written, ahead.ram - usual.ram)
         if ahead.reward != usual.reward:

@@ -76,7 +76,7 @@ ATARI_GAMES = {"pong": pong, "breakout": breakout, "space_invaders": space_invad
 def pong_boxes(labels: Any) -> dict[str, Box]:
     return {
         "ball": _moving(labels["ball_y"], labels["ball_x"], 4, 2),
-        "player": _moving(labels["player_y"], 140, 16, 4, across=0),
+        "player": _moving(labels["player_y"], 140, 16, 4, down=6, across=0),
         "enemy": _moving(labels["enemy_y"], 16, 16, 4, across=0),
         "player_score": (1, 100, 21, 128),
         "enemy_score": (1, 20, 21, 48),
@@ -86,7 +86,7 @@ def pong_boxes(labels: Any) -> dict[str, Box]:
 def breakout_boxes(labels: Any) -> dict[str, Box]:
     return {
         "ball": _moving(labels["ball_y"], labels["ball_x"], 4, 2),
-        "player": _moving(189, labels["player_x"], 4, 16, down=0),
+        "player": _moving(189, labels["player_x"], 4, 16, down=0, across=4),
         "bricks": (57, 8, 93, 152),
         "score": (5, 36, 15, 80),
     }

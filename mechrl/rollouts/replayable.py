@@ -16,6 +16,7 @@ COPYABLE_GAMES = (
     "ale_py.",
     "gymnasium.envs.classic_control.",
     "gymnasium.envs.toy_text.",
+    "lbforaging.",
     "minigrid.",
     "mpe2.",
     "mechrl.zoo.",

@@ -17,6 +17,8 @@ from mechrl.core.output import Output
 from mechrl.core.result import Result
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
+from mechrl.engine.masking import Canvas
+from mechrl.engine.nested import Nested, nested_targets
 from mechrl.saliency.faithfulness import (
     Maps,
     by_episode,
@@ -180,28 +182,22 @@ def counts_for(locations: int, steps: int, spacing: Spacing) -> Int[Tensor, " po
 def trace(
     kind: Kind, masker: Masker, maps: Maps, counts: Tensor, rng: np.random.Generator
 ) -> Float[Tensor, "batch point"]:
-    keys = order_keys(maps, rng)
-    # The key that each count reaches. With nothing masked the target is known, so that is left out.
-    reached = np.pad(np.sort(keys), ((0, 0), (1, 0)), constant_values=np.iinfo(np.int64).min)
-    deletes, device = kind == "deletion", masker.leaf.device
-    limits = torch.from_numpy(reached)[:, counts[1:] if deletes else counts[:-1]]
-    masks = _InOrder(torch.from_numpy(keys).view(maps.shape).to(device), limits.to(device), deletes)
-    effects = torch.nn.functional.pad(masker.effects(masks), (1, 0) if deletes else (0, 1))
-    return (masker.question.value[:, None] + effects).cpu()
+    """The target at each count. Insertion is deletion from the other end, read backwards."""
+    deletes, steps = kind == "deletion", len(counts) - 1
+    stages = torch.from_numpy(_stages(order_keys(maps, rng), counts.numpy())).view(maps.shape)
+    masks = Nested((stages if deletes else steps - 1 - stages).to(masker.leaf.device), steps)
+    whole = masker.is_codes and not masker.leaf.is_floating_point()
+    canvas = Canvas(masker.name, masker.axes, masker.fill, whole)
+    before, after = nested_targets(masker.question.variants([masker.name]), canvas, masks)
+    values = torch.cat([before[:, None], after], dim=1).cpu()
+    return values if deletes else values.flip(1)
 
 
-@dataclass(frozen=True, eq=False)
-class _InOrder:
-    """Masks over the locations whose keys are within each limit, or else over all the others."""
-
-    keys: Int[Tensor, "batch y x"]
-    limits: Int[Tensor, "batch mask"]
-    within: bool
-
-    @property
-    def boxes(self) -> Int[Tensor, "mask 4"]:
-        return torch.tensor([0, 0, *self.keys.shape[1:]]).expand(self.limits.shape[1], 4)
-
-    def crop(self, masks: Tensor, rows: slice, ys: slice, xs: slice) -> Tensor:
-        keys, limits = self.keys[rows, ys, xs], self.limits[rows, masks].T[..., None, None]
-        return keys <= limits if self.within else keys > limits
+def _stages(
+    keys: Int[np.ndarray, "batch location"], counts: Int[np.ndarray, " point"]
+) -> Int[np.ndarray, "batch location"]:
+    """The step at which each location's turn comes."""
+    by_rank = np.repeat(np.arange(len(counts) - 1, dtype=np.int32), np.diff(counts))
+    stages = np.empty(keys.shape, np.int32)
+    np.put_along_axis(stages, keys.argsort(), by_rank[None], axis=1)
+    return stages

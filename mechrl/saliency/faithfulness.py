@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from mechrl.core import targets
+from mechrl.core import targets, tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import UnknownNameError
 from mechrl.core.inputs import as_tensor
@@ -93,6 +93,12 @@ def masker_for(question: Question, maps: Maps, fill: Any, saliency: Any = None) 
             f"These observations need maps of shape {(len(question), *masker.size)}, but got "
             f"{tuple(maps.shape)}. Pass the rows that the maps were made for."
         )
+    if isinstance(saliency, Saliency):
+        explained = tree.named_leaves("obs", saliency.obs)[masker.name]
+        if not torch.equal(explained, masker.leaf.cpu()):
+            raise ValueError(
+                "These maps explain other observations. Pass the rows that they are of."
+            )
     if fill is None:
         fill = "background" if masker.axes else 0.0 if masker.is_codes else "mean"
     return Masker(question, place[0], fill, place[1])

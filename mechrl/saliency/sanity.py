@@ -110,7 +110,7 @@ def rank_correlation(first: Maps, second: Maps) -> Float[Tensor, " batch"]:
 
     sizes = torch.stack([first, second]).flatten(2).abs().double()
     used = sizes.any(0)
-    ranks = torch.from_numpy(rankdata(sizes.numpy(), axis=2)).where(used, torch.nan)
+    ranks = torch.from_numpy(rankdata(sizes.where(used, -1).numpy(), axis=2)).where(used, torch.nan)
     one, other = (ranks - ranks.nanmean(2, keepdim=True)).nan_to_num()
     correlation = (one * other).sum(1) / (one.norm(dim=1) * other.norm(dim=1))
     # Flat maps have no correlation. They are alike if they cover the same locations.
