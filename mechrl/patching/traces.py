@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechrl.core.errors import UnknownNameError
+from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.intervals import grouped_mean
 from mechrl.core.result import Result
 from mechrl.patching.effects import Effects
@@ -39,6 +39,11 @@ class Trace(Result):
 
     def steps(self, site: str, above: float = 0.1) -> list[int]:
         """The steps at which a patch surely closes more than this share of the gap."""
+        if len(self.episode.unique()) < 2:
+            raise NotApplicableError(
+                "Pairs from one episode give no interval, so no step is sure. Trace more pairs, or "
+                "read share(site)."
+            )
         return (self._summary(site)[COLUMNS.index("share_low")] > above).nonzero()[:, 0].tolist()
 
     def to_frame(self) -> "pd.DataFrame":

@@ -43,7 +43,7 @@ def trace(
     Args:
         clean, corrupt: Parts of rollouts. Each run of consecutive steps in one pairs with the run
             of the same length in the other. `episodes_by_concept` builds both.
-        sites: By default, the observation and the hidden layers.
+        sites: By default, the observation, the hidden layers and an LSTM's cell state.
         target: By default, the preference for the clean episode's action over the corrupt one's.
         lag: Read the target this many steps after the patch. By default, at the pair's last step.
     """
@@ -52,8 +52,7 @@ def trace(
     starts, lengths = _paired(clean, corrupt)
     if lag is not None and lag not in range(int(lengths.max())):
         raise ValueError(f"lag is from 0 to {int(lengths.max()) - 1} in these pairs, not {lag!r}.")
-    observed = tree.named_leaves("obs", agent.network.example.obs)
-    places = agent.resolve([*observed, *agent.sites.layers] if sites is None else sites)
+    places = agent.resolve(_usual_sites(agent) if sites is None else sites)
     steps = torch.arange(int(lengths.max()) - (lag or 0))
     exists = steps + (lag or 0) < lengths[:, None]
     patched = (starts[:, None] + steps)[exists]
@@ -70,6 +69,15 @@ def trace(
     settings = {"agent": agent.name, "target": tracer.target_name, "lag": lag}
     values = dict(zip(map(str, places), grid[1:], strict=True))
     return Trace(values, grid[0], corrupt.episode[starts], settings=settings)
+
+
+def _usual_sites(agent: Agent) -> list[str]:
+    """An LSTM's output is only half of its memory, and a map without the cell would miss the rest."""
+    info = agent.sites.info
+    cells = [x for x in agent.sites if info(x).kind == "gate" and x.split("@")[0].endswith(".c")]
+    shown = {*(info(layer).name for layer in agent.sites.layers), *cells}
+    observed = tree.named_leaves("obs", agent.network.example.obs)
+    return [*observed, *(site for site in agent.sites if site in shown)]
 
 
 def _paired(clean: Rollout, corrupt: Rollout) -> tuple[Tensor, Tensor]:
