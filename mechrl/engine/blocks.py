@@ -1,7 +1,8 @@
 """Running a large batch a block of rows at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,10 +31,18 @@ def run_in_blocks(agent: Agent, inputs: Inputs, sites: Sequence[str] = ()) -> Ou
     return Output.concatenate([run_rows(agent, inputs, rows, sites) for rows in blocks])
 
 
-def site_means(agent: Agent, inputs: Inputs, sites: Sequence[str]) -> dict[str, Tensor]:
+def site_blocks(agent: Agent, states: Any, sites: Sequence[str]) -> Iterator[Mapping[str, Tensor]]:
+    """The sites' activations on checked `Inputs`, or on a rollout, which is never read whole."""
+    for rows in row_blocks(agent, len(states)):
+        if isinstance(states, Inputs):
+            yield run_rows(agent, states, rows, sites).cache or {}
+        else:
+            yield agent.run(agent.inputs(states[rows]), sites).cache or {}
+
+
+def site_means(agent: Agent, states: Any, sites: Sequence[str]) -> dict[str, Tensor]:
     """The mean row of each site."""
     sums = dict.fromkeys(sites, torch.zeros(()))
-    for rows in row_blocks(agent, len(inputs)):
-        cache = run_rows(agent, inputs, rows, sites).cache or {}
+    for cache in site_blocks(agent, states, sites):
         sums = {site: x + cache[site].sum(0, dtype=torch.float64) for site, x in sums.items()}
-    return {site: (total / len(inputs)).float() for site, total in sums.items()}
+    return {site: (total / len(states)).float() for site, total in sums.items()}

@@ -1,14 +1,15 @@
 """The result of a patching sweep."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechrl.core.errors import UnknownNameError
+from mechrl.core.errors import UnknownNameError, require_positive
 from mechrl.core.intervals import grouped_mean, jackknife, sum_by
 from mechrl.core.result import Result
 
@@ -19,18 +20,38 @@ if TYPE_CHECKING:
 # A pair's gap is too small below this share of the mean gap, or below what rounding makes.
 SMALL_GAP, ROUNDING = 0.01, 1e-5
 
+Estimates: TypeAlias = tuple[Tensor, Tensor, Tensor]
+
+
+def by_either_side(
+    estimate: Callable[[Tensor], Estimates],
+    episode: Int[Tensor, " pair"],
+    partner: Int[Tensor, " pair"] | None,
+) -> Estimates:
+    """An estimate over pairs, with the wider of its intervals by each side's episodes.
+
+    Mining gives many states the same few partners, and pairs that share one are not independent.
+    """
+    mean, low, high = estimate(episode)
+    if partner is None:
+        return mean, low, high
+    _, other_low, other_high = estimate(partner)
+    return mean, low.minimum(other_low), high.maximum(other_high)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Result):
     """For each site, the target with one part changed minus the target without, row by row.
 
     `gap` is what patching everything would give, and None for an ablation. Intervals go by `episode`
-    where the states came from a rollout, and else by row.
+    where the states came from a rollout, and else by row. `partner` is the episode of each pair's
+    other state.
     """
 
     values: Mapping[str, Float[Tensor, "batch *part"]]
     gap: Float[Tensor, " batch"] | None
     episode: Int[Tensor, " batch"] | None = None
+    partner: Int[Tensor, " batch"] | None = field(default=None, kw_only=True)
 
     @property
     def normalised(self) -> dict[str, Float[Tensor, "batch *part"]]:
@@ -47,14 +68,17 @@ class Effects(Result):
         """
         gap = self._require_gap().view(-1, *[1] * (effects.ndim - 1)).expand_as(effects)
         size = gap.abs() if gap.abs().mean() > ROUNDING else gap * torch.nan
-        sums = sum_by(torch.stack([effects * gap.sign(), size], dim=-1).double(), self._episodes())
-        return jackknife(sums, lambda total: total[..., 0] / total[..., 1])
+        both = torch.stack([effects * gap.sign(), size], dim=-1).double()
+        return self._widest(
+            lambda ids: jackknife(sum_by(both, ids), lambda total: total[..., 0] / total[..., 1])
+        )
 
     def top(self, site: str, k: int = 5) -> list[int]:
         """The parts that go furthest the way of the gap or, in an ablation, either way.
 
         A part with no effect at all is never among them.
         """
+        require_positive(k=k)
         if site not in self.values:
             raise UnknownNameError("swept site", site, self.values)
         values = self.values[site].flatten(1)
@@ -69,9 +93,8 @@ class Effects(Result):
         frames = []
         for site, values in self.values.items():
             values = values.flatten(1)
-            columns = dict(
-                zip(("effect", "low", "high"), grouped_mean(values, self._episodes()), strict=True)
-            )
+            estimates = self._widest(partial(grouped_mean, values))
+            columns = dict(zip(("effect", "low", "high"), estimates, strict=True))
             columns["size"] = values.abs().mean(0)
             columns |= {} if self.gap is None else {"share": self.share(values)[0]}
             frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()})
@@ -85,9 +108,10 @@ class Effects(Result):
         widths = {site: x.shape[-1] for site, x in self.values.items() if by == "position"}
         return effects_chart(self.to_frame(), by, widths)
 
-    def _episodes(self) -> Int[Tensor, " batch"]:
+    def _widest(self, estimate: Callable[[Tensor], Estimates]) -> Estimates:
         rows = len(next(iter(self.values.values())))
-        return torch.arange(rows) if self.episode is None else self.episode
+        episode = torch.arange(rows) if self.episode is None else self.episode
+        return by_either_side(estimate, episode, self.partner)
 
     def _require_gap(self) -> Float[Tensor, " batch"]:
         if self.gap is None:

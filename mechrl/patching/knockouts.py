@@ -8,8 +8,12 @@ from torch import Tensor
 from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
+from mechrl.core.errors import require_positive
 from mechrl.core.inputs import Context
-from mechrl.engine.moments import mean_and_spread
+from mechrl.engine.blocks import site_means
+from mechrl.patching.circuits.nodes import along, part_count
+from mechrl.patching.circuits.sampling import varying
+from mechrl.patching.parts import channel_mask
 from mechrl.rollouts.arms import play_arms
 from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.rollout import Rollout
@@ -22,7 +26,7 @@ def knockout(
     agent: Agent,
     rollout: Rollout,
     site: str,
-    channels: Sequence[int],
+    channels: int | Sequence[int] | Tensor,
     env: EnvSource = None,
     *,
     episodes: int = 20,
@@ -36,23 +40,25 @@ def knockout(
     """Play with `channels` held at their mean in `rollout`, beside as many random channels.
 
     Each control episode draws its own channels, from those that vary in the rollout: holding a dead
-    one would cost nothing and flatter the chosen ones.
+    one would cost nothing and flatter the chosen ones. The agent is run on the rollout's states, so
+    the site need not have been recorded.
+
+    Args:
+        channels: Their numbers in the whole site, or a mask.
     """
-    agent.require_own(rollout)
+    require_positive(episodes=episodes)
+    if not isinstance(site, str):
+        raise TypeError(f"knockout takes a whole site's name and its channels, but got {site}.")
     info = agent.sites.info(site)
-    count, chosen = info.shape[info.channel_axis], sorted(set(map(int, channels)))
-    if not chosen or not 0 <= chosen[0] <= chosen[-1] < count:
-        raise ValueError(f"{site!r} has channels 0 to {count - 1}, but got {list(channels)}.")
-    mean = mean_and_spread(rows for _, rows in rollout.batches(site))[0].to(agent.device)
-    if mean.shape != info.shape:
-        raise ValueError(f"The rollout holds {site!r} pooled, and a knockout needs all of it.")
+    count = part_count(info)
+    chosen = channel_mask(site, channels, count).nonzero()[:, 0].tolist()
+    mean = site_means(agent, rollout, [site])[site]
     held = torch.zeros(len(ARMS), episodes, count, dtype=torch.bool)
     held[1, :, chosen] = True
     draws = torch.rand(episodes, count, generator=torch.Generator().manual_seed(seed))
-    draws += _varies(rollout, site, info.channel_axis)
+    draws += varying(agent, rollout, [site])[site]
     held[2].scatter_(1, draws.topk(len(chosen)).indices, True)
-    along = [size if axis == info.channel_axis else 1 for axis, size in enumerate(info.shape)]
-    held = held.view(-1, *along).to(agent.device)
+    held = along(held.flatten(0, 1), info).to(agent.device)
 
     def hold(rows: Tensor, context: Context) -> Tensor:
         return torch.where(held[context.episode], mean, rows)
@@ -64,10 +70,3 @@ def knockout(
     return Trial(
         ARMS, played.returns, played.cut, settings=settings | {"site": site, "channels": chosen}
     )
-
-
-def _varies(rollout: Rollout, site: str, channel_axis: int) -> Tensor:
-    first = rollout[:1][site]
-    differs = [(rows != first).any(0) for _, rows in rollout.batches(site)]
-    by_channel = torch.stack(differs).any(0).movedim(channel_axis, 0)
-    return by_channel.reshape(len(by_channel), -1).any(1)

@@ -23,9 +23,9 @@ def pairs_by_action(rollout: Rollout, pairs: int = 64, *, seed: int = 0) -> tupl
 
     Returns `(clean, corrupt)`. Continuous actions differ if they are further apart than is typical.
     """
+    _require_rollout(rollout)
     sample = rollout[_candidates(torch.arange(len(rollout)), pairs, seed)]
-    scores = sample.outputs.scores
-    actions = (sample.actions if scores is None else scores.argmax(-1)).reshape(len(sample), -1)
+    actions = _preferred_actions(sample).reshape(len(sample), -1)
     apart = torch.cdist(actions.double(), actions.double(), p=1)
     differs = apart > (apart.mean() if actions.is_floating_point() else 0)
     if not differs.any():
@@ -39,7 +39,7 @@ def pairs_by_concept(
     pairs: int = 64,
     *,
     apart: float | None = None,
-    match: Sequence[str] | None = None,
+    match: str | Sequence[str] | None = None,
     seed: int = 0,
 ) -> tuple[Rollout, Rollout]:
     """Random steps, each with the step that is most alike except that a concept is higher there.
@@ -51,6 +51,7 @@ def pairs_by_concept(
         apart: How much higher, at least. By default, one standard deviation.
         match: The concepts to be alike in. By default all others, or else the observation.
     """
+    _require_rollout(rollout)
     values = as_tensor(rollout.concepts[concept] if isinstance(concept, str) else concept).double()
     if values.shape != (len(rollout),):
         raise ValueError(
@@ -64,21 +65,46 @@ def pairs_by_concept(
         raise NotApplicableError("No two steps are that far apart in the concept.")
     if match is None:
         match = [name for name in rollout.concepts if name not in KNOWN_ONLY_AFTERWARDS]
-    others = [rollout.concepts[name][rows] for name in match]
+    others = [
+        rollout.concepts[name][rows] for name in ([match] if isinstance(match, str) else match)
+    ]
     others = [x for x in others if not torch.equal(x.double(), values[rows])]
     return _nearest(rollout[rows], differs, others or tree.leaves(rollout[rows].obs), pairs)
 
 
-def pairs_by_edit(obs: Any, edit: Callable[[Tree], Tree]) -> tuple[Inputs, Inputs]:
+def pairs_by_edit(obs: Any, edit: Callable[[Tree], Tree]) -> tuple[Any, Any]:
     """Observations, or `rollout[rows]`, beside `edit(obs)`, which may change its copy in place.
 
-    Both keep the recurrent state, so they differ in this step's observation alone.
+    Both keep the recurrent state, so they differ in this step's observation alone. A rollout gives
+    two rollouts, whose episodes serve for intervals and held-out tests; anything else, two `Inputs`.
     """
     clean = getattr(obs, "inputs", obs)
     clean = clean if isinstance(clean, Inputs) else Inputs(tree.map_leaves(as_tensor, obs))
     copy = tree.map_leaves(lambda leaf: as_tensor(leaf).clone(), clean.obs)
     edited = edit(copy)
-    return clean, replace(clean, obs=copy if edited is None else edited)
+    edited = copy if edited is None else edited
+    if not isinstance(obs, Rollout):
+        return clean, replace(clean, obs=edited)
+    extras: dict[str, Any] = {
+        name: obs.read(name) for name in obs.columns.keys() & {"step", "mask"}
+    }
+    return obs, Rollout.from_tensors({}, obs.episode, obs=edited, state=clean.state, **extras)
+
+
+def _require_rollout(rollout: Any) -> None:
+    if not isinstance(rollout, Rollout):
+        raise TypeError(
+            f"Pairs are mined from a rollout, as mechrl.record gives, but got {type(rollout).__name__}."
+        )
+
+
+def _preferred_actions(sample: Rollout) -> Tensor:
+    """Executed actions may differ by exploration noise alone, or be another agent's."""
+    outputs, settings = sample.outputs, sample.settings
+    if outputs.scores is not None:
+        return outputs.scores.argmax(-1)
+    was_greedy = settings.get("act") == "greedy" and "replayed_by" not in settings
+    return sample.actions if was_greedy or outputs.mean is None else outputs.mean
 
 
 def _candidates(rows: Tensor, pairs: int, seed: int) -> Tensor:

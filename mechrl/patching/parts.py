@@ -1,11 +1,13 @@
 """Cutting a site into the parts that a sweep changes one at a time."""
 
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
+from mechrl.core.agent import Agent
 from mechrl.core.errors import UnknownNameError
 from mechrl.core.lens import PER_HEAD_HOOKS
 from mechrl.core.sites import Site, SiteInfo
@@ -21,6 +23,11 @@ def cut(site: Site, info: SiteInfo, by: By) -> Int[Tensor, "*part entry"]:
     if by == "unit":
         return torch.atleast_1d(entries).unsqueeze(-1)
     axes = _axes(info, by)
+    if axes is None:
+        raise ValueError(
+            f"{info.name!r}, of shape {tuple(info.shape)}, has no {by} axis. Name sites that do, such "
+            "as attn.z for heads, the residual stream for tokens or a feature map for positions."
+        )
     if not axes:
         return entries.reshape(1, -1)
     whole = torch.arange(info.shape.numel()).view(info.shape).movedim(axes, tuple(range(len(axes))))
@@ -28,8 +35,36 @@ def cut(site: Site, info: SiteInfo, by: By) -> Int[Tensor, "*part entry"]:
     return whole if site.index is None else _within(whole.flatten(0, -2), entries.flatten(), site)
 
 
-def _axes(info: SiteInfo, by: By) -> tuple[int, ...]:
-    """The axes that tell one part from another."""
+def usual_sites(agent: Agent, by: By) -> list[str]:
+    """The hidden layers that have such parts or, for heads, each attention layer's `z`."""
+    if by not in get_args(By):
+        raise UnknownNameError("kind of part", by, get_args(By))
+    heads = [name for name in agent.sites if name.partition("@")[0].endswith((".z", "hook_z"))]
+    names = heads if by == "head" else agent.sites.layers
+    found = [
+        name for name in names if by == "unit" or _axes(agent.sites.info(name), by) is not None
+    ]
+    # With none, `cut` names a layer and says why it does not fit.
+    return found or list(agent.sites.layers)
+
+
+def channel_mask(site: str, given: Any, count: int) -> Bool[Tensor, " channel"]:
+    """The channels that a user has named: by one number, by several, or with a mask."""
+    is_listed = isinstance(given, Iterable) and not hasattr(given, "shape")
+    named = torch.as_tensor(list(given) if is_listed else given).cpu()
+    if named.dtype == torch.bool and named.shape == (count,):
+        named = named.nonzero()[:, 0]
+    are_numbers = not (named.dtype == torch.bool or named.is_floating_point() or named.ndim > 1)
+    if not (are_numbers and named.numel() and 0 <= named.min() <= named.max() < count):
+        raise ValueError(
+            f"{site!r} needs one or more of the channels 0 to {count - 1}, as whole numbers or a "
+            f"mask, but got {named.tolist()}."
+        )
+    return torch.isin(torch.arange(count), named)
+
+
+def _axes(info: SiteInfo, by: By) -> tuple[int, ...] | None:
+    """The axes that tell one part from another, or None if the site has no such parts."""
     name, rank = info.name.partition("@")[0], len(info.shape)
     others = tuple(axis for axis in range(rank) if axis != info.channel_axis)
     has_heads = rank == 3 and (
@@ -43,10 +78,7 @@ def _axes(info: SiteInfo, by: By) -> tuple[int, ...]:
         return others[:1]  # In an attention pattern, that is the query.
     if by == "position" and others:
         return others[:1] if has_heads else others
-    raise ValueError(
-        f"{info.name!r}, of shape {tuple(info.shape)}, has no {by} axis. Name sites that do, such as "
-        "attn.z for heads, the residual stream for tokens or a feature map for positions."
-    )
+    return None
 
 
 def _within(

@@ -23,6 +23,7 @@ from mechrl.patching import surgery
 from mechrl.patching.copying import copied
 from mechrl.patching.effects import Effects
 from mechrl.patching.flows import Follower
+from mechrl.patching.parts import channel_mask
 from mechrl.patching.samples import sample
 from mechrl.patching.surgery import Kept
 
@@ -118,14 +119,7 @@ def _kept(agent: Agent, keep: Any, share: float | None) -> dict[str, Kept]:
 def _listed(site: str, given: Tensor, count: int) -> Kept:
     if given.numel() and given.is_floating_point():
         raise ValueError(f"{site!r} was given scores. Say how many channels to keep with share=.")
-    if given.dtype == torch.bool and given.shape == (count,):
-        given = given.nonzero()[:, 0]
-    if given.dtype == torch.bool or not given.numel() or given.min() < 0 or given.max() >= count:
-        raise ValueError(
-            f"{site!r} must keep one or more of the channels 0 to {count - 1}, but got "
-            f"{given.tolist()}."
-        )
-    return torch.isin(torch.arange(count), given)
+    return channel_mask(site, given, count)
 
 
 def _best(site: str, scores: Tensor, count: int, share: float) -> Kept:

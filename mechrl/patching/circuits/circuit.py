@@ -15,6 +15,7 @@ from mechrl.core.inputs import Context
 from mechrl.core.intervals import Estimate, jackknife, sum_by
 from mechrl.core.result import Result
 from mechrl.patching.circuits.nodes import along
+from mechrl.patching.effects import by_either_side
 
 if TYPE_CHECKING:
     import altair as alt
@@ -38,7 +39,8 @@ class Circuit(Result):
     held-out state, and `empty` is that of a circuit with nothing in it.
 
     In play, a node outside the circuit is held at its values in `held`.
-    `kept_edges` and `edge_scores` have an entry for each two sites in `links`.
+    `kept_edges` and `edge_scores` have an entry for each two sites in `links`. `partner` is the
+    episode of each held-out state's corrupt one.
     """
 
     sizes: list[int]
@@ -51,6 +53,7 @@ class Circuit(Result):
     links: list[tuple[str, str]]
     kept_edges: list[Bool[Tensor, "size sender receiver"]]
     edge_scores: list[Float[Tensor, "sender receiver"]]
+    partner: Int[Tensor, " state"] | None = None
 
     @property
     def size(self) -> int:
@@ -91,6 +94,7 @@ class Circuit(Result):
     def summary(self) -> str:
         """The finding in a sentence, with its control."""
         by, measure = self.settings["by"], self.settings["target"]
+        measure = measure if measure in ("divergence", "regret") else "change in the target"
         return (
             f"A circuit of {self.size:,} of the {self.sizes[-1]:,} {by}s removes "
             f"{self.faithfulness:.0%} of the {measure} that ablating them all causes on held-out "
@@ -136,7 +140,11 @@ class Circuit(Result):
         self, distances: Float[Tensor, "size state"]
     ) -> tuple[Tensor, Tensor, Tensor]:
         both = torch.stack([distances.T, self.empty[:, None].expand_as(distances.T)], dim=-1)
-        return jackknife(sum_by(both.double(), self.episode), lambda x: 1 - x[..., 0] / x[..., 1])
+        return by_either_side(
+            lambda ids: jackknife(sum_by(both.double(), ids), lambda x: 1 - x[..., 0] / x[..., 1]),
+            self.episode,
+            self.partner,
+        )
 
 
 def holding(

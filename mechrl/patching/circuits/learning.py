@@ -13,11 +13,12 @@ from mechrl.core.errors import UnknownNameError, require_positive
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import PerRow
+from mechrl.engine.blocks import site_means
 from mechrl.patching.circuits import sampling
 from mechrl.patching.circuits.circuit import Circuit
 from mechrl.patching.circuits.masks import Learner, against, outputs_on
 from mechrl.patching.circuits.nodes import along, by_part, edges_among, flatten, hidden_sites
-from mechrl.patching.circuits.runs import Pairs, divergence, site_means
+from mechrl.patching.circuits.runs import Pairs, divergence
 from mechrl.patching.circuits.school import School
 from mechrl.patching.circuits.scores import attributions
 from mechrl.rollouts.environments import EnvSource
@@ -57,6 +58,7 @@ def learn_circuit(
 
     Args:
         rollout: The agent's own play. Some of its episodes are held out for the curve.
+        sites: By default the hidden layers, less those that only the critic reads.
         size: A number of nodes, or a share of them.
         hold: What an ablated node holds: its "mean", "zero", or constants "fitted" to the policy.
             No constant tells the agent anything about the state, but fitted ones act as new biases,
@@ -68,11 +70,14 @@ def learn_circuit(
     """
     _check(agent, rollout, hold, env, play_steps, tryouts)
     require_positive(updates=updates, controls=controls)
-    hidden, generator = hidden_sites(agent, sites), torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     fitted, test = (rollout[x] for x in sampling.split([rollout.episode], held_out, generator))
     sample, test = (
         x[torch.randperm(len(x), generator=generator)[:STATES_SAMPLED]] for x in (fitted, test)
     )
+    if sites is None:
+        sites = sampling.policy_sites(agent, agent.inputs(sample))
+    hidden = hidden_sites(agent, sites)
     held = {s: x * (hold != "zero") for s, x in site_means(agent, fitted, hidden).items()}
     varies = sampling.varying(agent, sample, hidden)
     places = {site: sampling.random_places(x, controls, generator) for site, x in varies.items()}

@@ -18,7 +18,7 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import PerRow, Target
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows, site_means
 from mechrl.patching.circuits.nodes import OUTPUT, Edges, Nodes, along, hidden_sites, input_sites
 from mechrl.patching.circuits.stages import Stage, Values
 from mechrl.patching.circuits.wiring import wire
@@ -44,15 +44,6 @@ def centred(change: Tensor, q: Tensor) -> Tensor:
     return (change - (change * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)) * legal
 
 
-def site_means(agent: Agent, inputs: Any, sites: Sequence[str]) -> dict[str, Tensor]:
-    """The mean row of each site, over `Inputs` or a rollout, read a block at a time."""
-    sums = dict.fromkeys(sites, torch.zeros(()))
-    for rows in row_blocks(agent, len(inputs)):
-        cached = agent.run(agent.inputs(inputs[rows]), sites).cache or {}
-        sums = {site: x + cached[site].sum(0, dtype=torch.float64) for site, x in sums.items()}
-    return {site: (total / len(inputs)).float() for site, total in sums.items()}
-
-
 class Pairs:
     """Clean states, each with a corrupt one or else with the "mean" or "zero" of every site.
 
@@ -71,6 +62,7 @@ class Pairs:
         self.agent, self.hidden = agent, hidden_sites(agent, sites)
         self.sites, self.read = [*input_sites(agent), *self.hidden], targets.sites_read_by(target)
         self.clean, self.episode = agent.inputs(clean, state), getattr(clean, "episode", None)
+        self.partner = getattr(corrupt, "episode", None)
         self.value = corrupt if isinstance(corrupt, str) else "corrupt"
         if isinstance(corrupt, str) and corrupt not in ("mean", "zero"):
             raise UnknownNameError("ablation", corrupt, ("mean", "zero"), "Or pass corrupt states.")
@@ -80,6 +72,8 @@ class Pairs:
                 f"Circuits pair states one to one, but got {len(self.clean)} clean and "
                 f"{len(self.corrupt)} corrupt observations. pairs_by_action(rollout) builds both."
             )
+        if self.value == "mean" and len(self.clean) < 2:
+            raise ValueError("One state is its own mean. Pass more states, or a corrupt one.")
         self.held = self.constants() if self.corrupt is None else {}
         spread_out = torch.linspace(0, len(self) - 1, min(len(self), ROWS_WIRED)).long()
         sample = Run(self, spread_out)
@@ -106,6 +100,7 @@ class Pairs:
         part.clean = self.clean[rows]
         part.corrupt = None if self.corrupt is None else self.corrupt[rows]
         part.episode = None if self.episode is None else self.episode[rows]
+        part.partner = None if self.partner is None else self.partner[rows]
         part.held = dict(held or part.constants()) if self.held else {}
         return part
 

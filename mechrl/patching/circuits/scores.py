@@ -108,7 +108,8 @@ def attribute(
     settings = pairs.settings(target) | {"steps": steps}
     if by == "edge":
         return _edge_effects(pairs, values, gap, settings)
-    return Effects(values, gap, pairs.episode, settings=settings | {"by": "channel"})
+    settings["by"] = "channel"
+    return Effects(values, gap, pairs.episode, partner=pairs.partner, settings=settings)
 
 
 def attributions(
@@ -256,4 +257,5 @@ def _edge_effects(
 ) -> EdgeEffects:
     links = {edge_name(*sites): pairs.links[sites].cpu() for sites in values}
     named = dict(zip(links, values.values(), strict=True))
-    return EdgeEffects(named, gap, pairs.episode, links, settings=settings | {"by": "edge"})
+    settings = settings | {"by": "edge"}
+    return EdgeEffects(named, gap, pairs.episode, links, partner=pairs.partner, settings=settings)

@@ -1,5 +1,6 @@
 """Finding a circuit on some pairs of states, and testing it on others."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any, Literal, TypeAlias, get_args
@@ -52,10 +53,11 @@ def find_circuit(
     This explains one step. For a circuit that must play well, see `learn_circuit`.
 
     Args:
-        clean, corrupt, sites: As for `path_patch`.
+        clean, corrupt, sites: As for `path_patch`. With the default target, the default sites
+            leave out the layers that only the critic reads.
         method: "attribution" patching, the same with "integrated" gradients over `steps`, or "acdc".
-        size: A number of edges or nodes, or a share of them. By default ACDC's own circuit, or the
-            smallest that is 90% faithful on the pairs that it was found on.
+        size: The most edges or nodes to keep, or a share of them. By default ACDC's own circuit, or
+            the smallest that is 90% faithful on the pairs that it was found on.
         target: A circuit's distance from the network is the size of the change in this. By default,
             the policy's KL divergence.
         threshold: ACDC drops an edge that adds less than this share of the empty circuit's distance.
@@ -64,15 +66,16 @@ def find_circuit(
     """
     _check(method, by, threshold)
     require_positive(controls=controls, steps=steps)
+    if sites is None and target is None:
+        sites = sampling.policy_sites(agent, agent.inputs(clean, state))
     pairs, generator = Pairs(agent, clean, corrupt, sites, target, state), torch.Generator()
-    fitted, test = _split(pairs, corrupt, held_out, generator.manual_seed(seed))
+    fitted, test = _split(pairs, held_out, generator.manual_seed(seed))
     search = _Search(fitted, by, target or divergence)
-    count = None if size is None else sampling.as_count(size, search.total, by)
+    most = None if size is None else sampling.as_count(size, search.total, by)
     search.require_gap(test)
     settings = pairs.settings(search.target) | {"method": method, "by": by, "seed": seed}
     if method == "acdc":
         edge_scores = scores = prune_edges(fitted, search.target, threshold, progress)
-        count = count or int((flatten(scores) >= threshold).sum())
         settings["threshold"] = threshold
     else:
         settings["steps"] = path = steps if method == "integrated" else None
@@ -80,7 +83,13 @@ def find_circuit(
         found, _ = attributions(fitted, ranked, "edge", path)
         edge_scores = {sites: x.abs().mean(0) for sites, x in found.items()}
         scores = edge_scores if by == "edge" else _node_scores(found, search.parts)
-    chosen = search.strongest(scores, search.fewest_faithful(scores) if count is None else count)
+    if most is not None:
+        count = search.most_within(scores, most)
+    elif method == "acdc":
+        count = int((flatten(scores) >= threshold).sum())
+    else:
+        count = search.fewest_faithful(scores)
+    chosen = search.strongest(scores, count)
     series = [search.strongest(scores, max(round(x * search.total), 1)) for x in SHARES]
     by_size = {_size(each): each for each in (*series, chosen, search.graph)}
     sizes = sorted(by_size)
@@ -127,6 +136,11 @@ class _Search:
         top = {key: piece.view_as(x) for (key, x), piece in zip(graph.items(), pieces, strict=True)}
         return _reaching_output(top) if self.by == "edge" else top
 
+    def most_within(self, scores: Masks, size: int) -> int:
+        """How many of the strongest to take for at most `size`, as some edges lead nowhere."""
+        counts = range(1, self.total + 1)
+        return bisect_right(counts, size, key=lambda count: _size(self.strongest(scores, count)))
+
     def fewest_faithful(self, scores: Masks) -> int:
         """By bisection, which finds a size at which faithfulness crosses the line."""
         low, high, allowed = 0, self.total, (1 - FAITHFUL) * self.empty.sum()
@@ -163,6 +177,7 @@ class _Search:
             "values": distances.unflatten(0, (len(series), -1)),
             "empty": self.require_gap(test),
             "episode": test.episode,
+            "partner": test.partner,
             "kept_nodes": nodes,
             "held": {
                 s: held[s].cpu().expand(*x.shape[:2], *held[s].shape) for s, x in nodes.items()
@@ -171,10 +186,8 @@ class _Search:
         }
 
 
-def _split(
-    pairs: Pairs, corrupt: Any, held_out: float, generator: torch.Generator
-) -> tuple[Pairs, Pairs]:
-    episodes = [x for x in (pairs.episode, getattr(corrupt, "episode", None)) if x is not None]
+def _split(pairs: Pairs, held_out: float, generator: torch.Generator) -> tuple[Pairs, Pairs]:
+    episodes = [x for x in (pairs.episode, pairs.partner) if x is not None]
     episodes = episodes or [torch.arange(len(pairs))]
     pairs.episode = episodes[0]
     fitted_rows, test_rows = sampling.split(episodes, held_out, generator)
