@@ -43,6 +43,8 @@ def circuit(
     seed: SeedOption = 0,
 ) -> None:
     """Find a circuit in an agent, test it on held-out episodes, and play with it alone."""
+    from mechrl.patching.samples import sample
+
     arguments.require_safe_output(output, [agent])
     if ablate not in (None, "mean", "zero"):
         raise ValueError(f"--ablate is mean or zero, but got {ablate!r}.")
@@ -58,8 +60,7 @@ def circuit(
         found = mechrl.patching.learn_circuit(loaded, rollout, **options)
     else:
         options |= {"corrupt": ablate or "mean", "method": method.value}
-        spread_out = [index * steps // states for index in range(states)]
-        found = mechrl.patching.find_circuit(loaded, rollout[sorted(set(spread_out))], **options)
+        found = mechrl.patching.find_circuit(loaded, sample(rollout, states, seed), **options)
     typer.echo(found.to_frame().to_string(index=False, float_format="{:.2f}".format))
     for name, parts in found.nodes.items():
         typer.echo(f"{name}: {parts}")
@@ -70,5 +71,7 @@ def circuit(
         trial = mechrl.patching.play_circuit(
             loaded, found, source, episodes=episodes, max_steps=max_steps, seed=seed + 1
         )
-        typer.echo("In play, with every other node ablated:")
+        kept = sum(map(len, found.nodes.values()))
+        total = sum(x.shape[-1] for x in found.kept_nodes.values())
+        typer.echo(f"In play, with {kept:,} of the {total:,} nodes and all edges between them:")
         typer.echo(trial.to_frame().to_string(index=False, float_format="{:.2f}".format))

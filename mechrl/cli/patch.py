@@ -15,7 +15,7 @@ def patch(
     agent: AgentArgument,
     env: EnvOption = None,
     site: Annotated[
-        list[str] | None, typer.Option(help="Repeat for several. Default: the hidden layers.")
+        list[str] | None, typer.Option(help="Repeat for several. Default: those that --by fits.")
     ] = None,
     by: Annotated[
         str, typer.Option(help="site, channel, unit, position, head or token.")
@@ -34,19 +34,23 @@ def patch(
     seed: SeedOption = 0,
 ) -> None:
     """Patch or ablate each part of an agent's layers, and print the parts that matter most."""
+    import numpy as np
+
+    from mechrl.patching.parts import usual_sites
+    from mechrl.patching.samples import sample
+
     arguments.require_safe_output(output, [agent])
     if ablate and (concept or mode != "denoise"):
         raise ValueError("--ablate uses no pairs, so --concept and --mode do not apply.")
     loaded = arguments.read_agent(agent)
-    options: dict[str, Any] = {"sites": loaded.resolve(site), "by": by}
+    options: dict[str, Any] = {"by": by}
+    options["sites"] = loaded.resolve(site or usual_sites(loaded, **options))
     rollout = mechrl.record(
         loaded, arguments.read_env(env, loaded), steps, sites=[], max_steps=max_steps, seed=seed
     )
     if ablate:
         options |= {"value": ablate, "seed": seed}
-        effects = mechrl.patching.ablate(
-            loaded, rollout[:: max(steps // pairs, 1)][:pairs], **options
-        )
+        effects = mechrl.patching.ablate(loaded, sample(rollout, pairs, seed), **options)
     else:
         clean, corrupt = (
             mechrl.patching.pairs_by_concept(rollout, concept, pairs, seed=seed)
@@ -61,5 +65,10 @@ def patch(
     if not strongest:
         raise ValueError("No part of these sites has any effect on the action.")
     table = effects.to_frame().set_index(["site", "part"]).loc[strongest].reset_index()
-    typer.echo(table.to_string(index=False, float_format="{:.3f}".format))
+    if any(x.ndim > 2 for x in effects.values.values()):
+        places = [
+            np.unravel_index(part, effects.values[name].shape[1:]) for name, part in strongest
+        ]
+        table.insert(2, "at", [",".join(map(str, place)) for place in places])
+    typer.echo(table.to_string(index=False, float_format="{:.3g}".format))
     arguments.save(effects, output)
