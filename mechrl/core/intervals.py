@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 
@@ -36,6 +36,14 @@ class Estimate(NamedTuple):
 def mean_estimate(samples: Float[Tensor, " episode"]) -> Estimate:
     """Student's t interval for the mean."""
     return Estimate(*map(float, grouped_mean(samples, torch.arange(len(samples)))))
+
+
+def share_estimate(hits: Bool[Tensor, " episode"]) -> Estimate:
+    """Wilson's interval for a share, which stays between 0 and 1 and has a width at both."""
+    from scipy.stats import binomtest
+
+    found = binomtest(int(hits.sum()), len(hits))
+    return Estimate(found.statistic, *map(float, found.proportion_ci(method="wilson")))
 
 
 def grouped_mean(
