@@ -42,9 +42,13 @@ def team_env(game: Any, rules: Rules) -> TeamEnv:
         return Parallel(game, rules)
     if isinstance(game, gym.Env) and isinstance(game.action_space, spaces.Tuple):
         return Tuples(game, rules)
+    if hasattr(game, "full_action_spec"):
+        from mechrl.adapters.torchrl_game import TorchRLGame
+
+        return TorchRLGame(game, rules)
     raise TypeError(
-        "A team plays a PettingZoo game, or a Gymnasium one whose spaces are tuples with an entry "
-        f"for each teammate, but got {game}."
+        "A team plays a PettingZoo or TorchRL game, or a Gymnasium one whose spaces are tuples with "
+        f"an entry for each teammate, but got {game}."
     )
 
 

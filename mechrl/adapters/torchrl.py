@@ -32,6 +32,7 @@ from mechrl.adapters.torchrl_heads import (
     score_key,
     unrecognised,
 )
+from mechrl.adapters.torchrl_multiagent import is_multiagent
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.output import Output
@@ -57,16 +58,18 @@ def wrap(actor: Any, example: Any = None, *, critic: Any = None, **options: Any)
             f"critic= takes a TorchRL module, but got {type(critic).__name__}. Put it in a "
             "torchrl.modules.ValueOperator."
         )
-    step = _Step.of(actor, critic)
+    if any(is_multiagent(module) for module in (actor, critic) if module is not None):
+        raise TypeError("This is a team's module. Use mechrl.teams.from_torchrl(policy, env=...).")
+    step = Stages.of(actor, critic)
     if example is not None:
         example = step.bind(example)
     defaults: dict[str, Any] = {"name": type(actor).__name__, "state": step.initial_state() or None}
     defaults |= action_options(step.head) | {"masked": step.outside_mask is not None}
-    return wrap_module(_networks_of(actor, critic), example, step=step, **defaults | options)
+    return wrap_module(networks_of(actor, critic), example, step=step, **defaults | options)
 
 
 @dataclass(eq=False)
-class _Step:
+class Stages:
     """The actor's stages, then the critic's. The first `shared` of the actor's serve both."""
 
     actor: list[Stage]
@@ -81,8 +84,8 @@ class _Step:
     memories: dict[Stage, list[str]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, actor: Any, critic: Any) -> "_Step":
-        own, other = list(_stages(actor)), [] if critic is None else list(_stages(critic))
+    def of(cls, actor: Any, critic: Any) -> "Stages":
+        own, other = list(stages_of(actor)), [] if critic is None else list(stages_of(critic))
         shared = len(
             list(takewhile(lambda pair: pair[0] is pair[1], zip(own, other, strict=False)))
         )
@@ -128,6 +131,12 @@ class _Step:
                 branch = branch.setdefault(part, {})
             branch[key[-1]] = _find(example, key)
         return kept
+
+    def without_mask(self) -> list[Key]:
+        """Leave any action mask to the caller, and list the other keys that are read."""
+        needed, mask = self._keys_read(), mask_key(self.head)
+        self.outside_mask = mask if mask in needed else None
+        return [key for key in needed if key != mask]
 
     def _keys_read(self) -> list[Key]:
         needed: list[Key] = []
@@ -184,10 +193,10 @@ class _Step:
         return Output(action=parts["action"]) if "action" in parts else Output(**parts)
 
 
-def _stages(module: Any) -> Iterator[Stage]:
+def stages_of(module: Any) -> Iterator[Stage]:
     if type(module).forward in IN_ORDER:
         for child in module.module._modules.values():  # children() would drop a repeat.
-            yield from _stages(child)
+            yield from stages_of(child)
     elif isinstance(module, ProbabilisticTensorDictModule):
         quiet = copy.copy(module)
         quiet.return_log_prob = False  # It would add sites that lead nowhere.
@@ -206,7 +215,7 @@ def _find(example: Any, key: Key) -> Any:
     return example
 
 
-def _networks_of(*modules: Any) -> nn.Module:
+def networks_of(*modules: Any) -> nn.Module:
     """The plain networks inside TorchRL's wrappers, shared and under short names.
 
     The wrappers stay out, since each returns the whole TensorDict and would offer it all as sites.

@@ -16,6 +16,7 @@ from mechrl.core.inputs import wants_second_argument
 from mechrl.core.tree import Tree
 from mechrl.rollouts.environments import Env, plain_name
 from mechrl.rollouts.games import OBSERVATION_NAMES, ready_made_labels
+from mechrl.rollouts.particles import particle_labels
 
 # Given the environment, its latest info and its latest observation.
 Labeller: TypeAlias = Callable[[Env, Mapping[str, Any], Any], Mapping[str, Any]]
@@ -30,7 +31,7 @@ KNOWN_ONLY_AFTERWARDS = ("return_to_go", "time_to_end")
 
 def make_labeller(env: Env, concepts: ConceptSource) -> Labeller | None:
     """The game's ready-made labels and the user's, whose functions take `(env)` or `(env, info)`."""
-    readers = [] if (ready_made := ready_made_labels(env)) is None else [with_info(ready_made)]
+    readers = [] if (ready_made := _ready_made(env)) is None else [with_info(ready_made)]
     if isinstance(concepts, Mapping):
         named = {name: with_info(read) for name, read in concepts.items()}
         readers.append(lambda env, info: {name: read(env, info) for name, read in named.items()})
@@ -51,7 +52,7 @@ def measurer(env: Env, measure: str | Callable[..., Any]) -> Labeller:
     if callable(measure):
         read = with_info(measure)
         return lambda env, info, _: {"measure": read(env, info)}
-    ready_made = ready_made_labels(env) or (lambda _: {})
+    ready_made = _ready_made(env) or (lambda _: {})
 
     @cache
     def entries() -> dict[str, tuple[str, int]]:
@@ -69,6 +70,10 @@ def measurer(env: Env, measure: str | Callable[..., Any]) -> Labeller:
         return {measure: tree.named_leaves("obs", obs)[leaf][entry]}
 
     return label
+
+
+def _ready_made(env: Env) -> Callable[[Env], dict[str, Any]] | None:
+    return ready_made_labels(env) or particle_labels(env)
 
 
 def with_info(read: Callable[..., Any]) -> Callable[[Env, Mapping[str, Any]], Any]:

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from importlib import import_module
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from gymnasium.wrappers import NormalizeObservation
 from mechrl.core.agent import Agent
 from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
+from mechrl.rollouts.replayable import replayable
 
 Env: TypeAlias = gym.Env[Any, Any]
 EnvSource: TypeAlias = str | Callable[[], Env] | Env | gym.vector.VectorEnv[Any, Any, Any] | None
@@ -21,6 +23,7 @@ EnvSource: TypeAlias = str | Callable[[], Env] | Env | gym.vector.VectorEnv[Any,
 ENVS_AT_ONCE, ATARI_ENVS_AT_ONCE = 32, 16
 KEEP_OBSERVATIONS = frozenset(
     {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "Monitor"}
+    | {"Replayable", "Changed"}
 )
 
 
@@ -32,14 +35,17 @@ class PlaysGames(Protocol):
 
 
 def make_env(env_id: str, **options: Any) -> Env:
-    """`gymnasium.make`, with the Atari and MiniGrid ids registered."""
+    """`gymnasium.make`, with the Atari, MiniGrid and bundled ids registered."""
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # No banner for every copy.
     if env_id.startswith(("MiniGrid-", "BabyAI-")):
         import minigrid  # noqa: F401
+    if env_id.startswith("mechrl/"):  # A bundled task is registered by the module of its name.
+        with suppress(ModuleNotFoundError):
+            import_module(f"mechrl.zoo.{env_id.removeprefix('mechrl/').partition('-')[0].lower()}")
     try:
-        return gym.make(env_id, **options)
+        return replayable(gym.make(env_id, **options))
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
         raise ValueError(f"Cannot make the environment {env_id!r}: {error}") from error
 
@@ -73,7 +79,7 @@ class EnvPool:
         source = agent.env if source is None else source
         self._adapt = agent.env_for if isinstance(agent, PlaysGames) else _for_one_agent
         self._given = list(map(self._adapt, self._instances(source)))
-        self._factory = None if self._given else _factory(agent, source)
+        self._factory = None if self._given else env_factory(agent, source)
         self._by_slot: dict[int, Env] = {}
         self.first = self._given[0] if self._factory is None else self._open(self._factory)
         self._freeze_normalisation(self.first)
@@ -133,16 +139,16 @@ class EnvPool:
 
 
 def is_instance(source: Any) -> bool:
-    """Whether this is an environment or a PettingZoo game, and not a way to make one."""
-    is_game = hasattr(source, "possible_agents") and not isinstance(source, type)
-    return isinstance(source, gym.Env) or is_game
+    """Whether this is an environment or a team's game, and not a way to make one."""
+    is_game = hasattr(source, "possible_agents") or hasattr(source, "group_map")
+    return isinstance(source, gym.Env) or (is_game and not isinstance(source, type))
 
 
 def _for_one_agent(env: Any) -> Env:
     if isinstance(env, gym.Env):
         return env
     if is_instance(env):
-        raise TypeError("A PettingZoo game is played by a team. Make one with mechrl.teams.wrap.")
+        raise TypeError("A multi-agent game is played by a team. Make one with mechrl.teams.wrap.")
     raise TypeError(f"The factory must return one gymnasium.Env, but returned {env!r}.")
 
 
@@ -152,7 +158,7 @@ def _wrappers(env: Env) -> Iterator[Env]:
         env = env.env
 
 
-def _factory(agent: Agent, source: Any) -> Callable[[], Env]:
+def env_factory(agent: Agent, source: Any) -> Callable[[], Env]:
     if isinstance(source, str):
         return lambda: (agent.make_env or make_env)(source)
     if source is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -20,12 +20,21 @@ from mechrl.rollouts.concepts import ConceptSource, make_labeller, time_order
 from mechrl.rollouts.environments import EnvPool, EnvSource, plain_name
 from mechrl.rollouts.evaluation import play_settings
 from mechrl.rollouts.play import Episode, Player, Tick, progress_bar
+from mechrl.rollouts.replay import replay
 from mechrl.rollouts.resume import Earlier
 from mechrl.rollouts.rollout import Rollout, skeleton
 from mechrl.rollouts.schedule import Schedule
 
 # Episodes run side by side, so some steps are played beyond those that are kept.
 ROOM_FOR_SURPLUS = 1.5
+
+
+@runtime_checkable
+class Onlooker(Protocol):
+    """An agent that does not act, and is recorded on another's play, as a team's critic is."""
+
+    @property
+    def watches(self) -> Agent: ...
 
 
 def record(
@@ -60,6 +69,14 @@ def record(
         envs: How many episodes run at once. It changes the speed and not the episodes.
     """
     require_positive(steps=steps, max_steps=max_steps, envs=envs)
+    if isinstance(agent, Onlooker):
+        options: dict[str, Any] = {"concepts": concepts, "max_steps": max_steps, "envs": envs}
+        played = record(
+            agent.watches, env, steps, sites=[], seed=seed, act=act, progress=progress, **options
+        )
+        return replay(
+            agent, played, sites=sites, path=path, pool=pool, dtype=dtype, progress=progress
+        )
     keep = Keep.of(agent, sites, pool, dtype)
     with EnvPool(agent, env, envs) as envs_:
         player = Player(agent, envs_, seed, act, keep.names, make_labeller(envs_.first, concepts))

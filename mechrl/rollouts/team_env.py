@@ -42,7 +42,7 @@ class TeamEnv(gym.Env[Any, Any], ABC):
     """`game` with one observation, a dict by teammate, and one joint action.
 
     The observation's "active" marks those who act now, and a dead teammate sees zeros. The reward is
-    the sum of the teammates' own, which are in the info. All state is the game's.
+    the sum of the teammates' own, which are in the info.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class TeamEnv(gym.Env[Any, Any], ABC):
         self._blank = {name: blank(space) for name, space in own.items()}
         self._counts = np.array([name not in rules.opponents for name in self.names])
         self.observation_space = spaces.Dict([*own.items(), (ACTIVE, spaces.MultiBinary(len(own)))])
-        self.metadata, self.spec = game.metadata, getattr(game, "spec", None)
+        self.metadata, self.spec = getattr(game, "metadata", {}), getattr(game, "spec", None)
 
     @abstractmethod
     def begin(self, seed: int | None, options: Any) -> Turn: ...
@@ -106,12 +106,12 @@ class TeamEnv(gym.Env[Any, Any], ABC):
             obs[name] = seen["observation"] if name in self._masks_in_obs else seen
         obs[ACTIVE] = np.array([name in turn.active for name in self.names])
         if self.rules.state:
-            obs[STATE] = self._state()
+            obs[STATE] = self.global_state()
         if self.rules.masked:
             obs[MASK] = {name: self._mask(turn, name) for name in self.rules.masked}
         return obs
 
-    def _state(self) -> Any:
+    def global_state(self) -> Any:
         try:
             return self.game.state()
         except (NotImplementedError, AttributeError) as error:

@@ -16,6 +16,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.errors import UnknownNameError
 from mechrl.core.inputs import as_tensor
 from mechrl.core.output import Output
+from mechrl.core.step import Step
 from mechrl.core.tree import Tree
 from mechrl.core.wrap import wrap_module
 from mechrl.rollouts.environments import env_name, is_instance, require_fit
@@ -79,6 +80,12 @@ def wrap(
         roster, name = Roster(members, critics, rules), name or f"{env_name(game)} team"
     _require_mixable(roster)
     state = roster.initial_state()
+    for member in members.values():  # Each observation takes the types that its actor was given.
+        own = member.agent.inputs(
+            replace(member.agent.network.example, obs=member.sees(example))
+        ).obs
+        example |= own if member.reads else {member.name: own}
+    _require_critics_fit(roster, example, state)
     agent = wrap_module(
         roster.module(roster.names, list(critics)),
         example,
@@ -156,6 +163,8 @@ def _as_agent(name: str, actor: Any, obs: Tree, space: Any, outputs: Any) -> Age
     if isinstance(actor, Agent):
         return actor
     usual = "action" if isinstance(space, spaces.Box) else "logits"
+    if isinstance(obs, Tensor) and obs.ndim > 1:  # A board or a picture may come as integers.
+        obs = obs.float()
     try:
         return wrap_module(actor, obs, outputs=outputs or usual, action_space=space)
     except (TypeError, ValueError) as error:
@@ -203,6 +212,22 @@ def _require_mixable(roster: Roster) -> None:
                 f"A mixer takes the Q-value of one discrete action, but {name}'s actor returns "
                 f"{member.decides_by}. If those are Q-values, pass outputs='q'."
             )
+
+
+def _require_critics_fit(roster: Roster, example: Tree, state: Tree) -> None:
+    step = Step(roster.module(roster.names, list(roster.critics)), roster)
+    given = tree.map_leaves(
+        lambda x: as_tensor(x).to(step.device), (example, tree.take(state, None))
+    )
+    try:
+        with step.borrowed(grad=False):
+            roster(*given)
+    except (RuntimeError, IndexError) as error:
+        shapes = {key: tuple(x.shape[1:]) for key, x in tree.named_leaves("obs", example).items()}
+        raise ValueError(
+            f"The critic fails on rows of {shapes}: {error}. Say how it is called with a function, "
+            "as in teams.Value(critic, lambda obs: critic(...))."
+        ) from error
 
 
 def _usual_act(lineup: Lineup) -> Act:

@@ -63,6 +63,10 @@ class Critic(Part):
         return replace(critic, edits=tuple(edits))
 
     @property
+    def watches(self) -> "Team":
+        return self.team
+
+    @property
     def reads_actions(self) -> bool:
         return "actions" in self.network.example.obs
 

@@ -19,10 +19,12 @@ from mechrl.core.output import Output
 from mechrl.core.targets import SiteTarget, Target, checked
 from mechrl.rollouts.joint import Space
 from mechrl.rollouts.play import chooser
+from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.team_env import ACTIVE, TeamEnv
 from mechrl.teams.critic import Critic
 from mechrl.teams.members import Member
 from mechrl.teams.moving import TeammateEdit, narrowed
+from mechrl.teams.parts import is_a_teams
 from mechrl.teams.roster import CRITIC, Roster
 from mechrl.teams.teammate import Teammate
 
@@ -73,35 +75,35 @@ class Team(Agent):
 
     def __getitem__(self, name: str) -> Teammate:
         """One teammate as an agent of its own, which plays beside the others."""
-        return Teammate.of(self, self._member(name))
+        return Teammate.of(self, self.member(name))
 
     def critic(self, of: str | None = None) -> Critic:
         """The critic as an agent of its own: one teammate's, or the mean of those who are scored."""
         if not self.roster.critics:
             raise NotApplicableError(f"{self.name} has no critic. Give one to teams.wrap.")
-        return Critic.of(self, self.scored if of is None else (self._member(of).name,))
+        return Critic.of(self, self.scored if of is None else (self.member(of).name,))
 
     def on(self, name: str, edit: Edit) -> Edit:
         """An edit in a teammate's own terms, such as `Steer("fc1", ...)`, as one of the team."""
-        return TeammateEdit(self.roster.lineup, self._member(name).name, edit)
+        return TeammateEdit(self.roster.lineup, self.member(name).name, edit)
 
     def site(self, name: str, site: str) -> str:
         """The team's name for one of a teammate's sites."""
-        return self._member(name).team_site(site)
+        return self.member(name).team_site(site)
 
     def output_site(self, name: str) -> str:
         """The site that holds a teammate's decision: its logits, Q-values, mean or action."""
-        return f"{name}.out.{self._member(name).decides_by}"
+        return f"{name}.out.{self.member(name).decides_by}"
 
     def output_of(self, name: str, output: Output) -> Output:
         """One teammate's part of the team's output."""
-        return self.roster.lineup.narrow(output, self._member(name).name)
+        return self.roster.lineup.narrow(output, self.member(name).name)
 
     def target(self, name: str, target: Target) -> Target:
         """`target`, measured on one teammate's part of the output."""
         if isinstance(target, SiteTarget):
             return replace(target, site=self.site(name, target.site))
-        measure, lineup, name = checked(target), self.roster.lineup, self._member(name).name
+        measure, lineup, name = checked(target), self.roster.lineup, self.member(name).name
 
         def own(output: Output, context: Context) -> Float[Tensor, " batch"]:
             return measure(lineup.narrow(output, name), narrowed(context, lineup, name))
@@ -154,7 +156,15 @@ class Team(Agent):
             obs = {**obs, ACTIVE: torch.ones(rows, len(self.names), dtype=torch.bool)}
         return super()._conform(replace(given, obs=obs))
 
-    def _member(self, name: str) -> Member:
+    def member(self, name: str) -> Member:
         if name not in self.roster.members:
             raise UnknownNameError("teammate", name, self.names)
         return self.roster.members[name]
+
+
+def team_of(rollout: Rollout, team: Team | None) -> Team:
+    """`team`, or else the one that was recorded."""
+    found = team or rollout.agent
+    if not isinstance(found, Team) or not is_a_teams(rollout):
+        raise ValueError("This takes a team's rollout. For one opened from disk, pass team= too.")
+    return found

@@ -12,6 +12,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.errors import NotApplicableError
 from mechrl.rollouts.concepts import time_order
+from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Column, Rollout, count_within, grouped, skeleton
 from mechrl.rollouts.team_env import ACTIVE, MASK
 from mechrl.teams.members import Member
@@ -85,6 +86,12 @@ class Teammate(Part):
         )
         trees = {key: skeleton(key, columns) for key, columns in trees.items()}
         return Rollout(columns, trees, settings, self, rows)
+
+    def with_site(self, rollout: Rollout, site: str) -> Rollout:
+        """`view`, replayed if it lacks the site."""
+        own = self.view(rollout)
+        is_there = site in own.sites or site in own.columns
+        return own if is_there else replay(self, own, sites=[site], progress=False)
 
     def _acts(self, rollout: Rollout) -> Bool[Tensor, " step"]:
         if rollout.settings.get("teammates") != list(self.team.names):

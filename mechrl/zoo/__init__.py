@@ -11,9 +11,14 @@ NAMES = {
     "memory-gru": ("mechrl.zoo.memory", "load_gru"),
     "memory-transformer": ("mechrl.zoo.memory", "load_transformer"),
     "maze": ("mechrl.zoo.maze", "load"),
+    "gridworld": ("mechrl.zoo.gridworld", "load"),
+    "mastermind": ("mechrl.zoo.mastermind", "load"),
+    "hypercube": ("mechrl.zoo.hypercube", "load"),
+    "spread": ("mechrl.zoo.particles", "load_spread"),
+    "speaker-listener": ("mechrl.zoo.particles", "load_speaker_listener"),
 }
 
 
-def load_bundled(name: str, **options: Any) -> Agent:
+def load_bundled(name: str, /, **options: Any) -> Agent:
     module, loader = NAMES[name]
     return getattr(importlib.import_module(module), loader)(**options)
