@@ -36,7 +36,6 @@ def patch(
     """Patch or ablate each part of an agent's layers, and print the parts that matter most."""
     import numpy as np
 
-    from mechrl.patching.parts import usual_sites
     from mechrl.patching.samples import sample
 
     arguments.require_safe_output(output, [agent])
@@ -44,7 +43,7 @@ def patch(
         raise ValueError("--ablate uses no pairs, so --concept and --mode do not apply.")
     loaded = arguments.read_agent(agent)
     options: dict[str, Any] = {"by": by}
-    options["sites"] = loaded.resolve(site or usual_sites(loaded, **options))
+    options["sites"] = loaded.resolve(site) if site else None
     rollout = mechrl.record(
         loaded, arguments.read_env(env, loaded), steps, sites=[], max_steps=max_steps, seed=seed
     )

@@ -20,7 +20,7 @@ from mechrl.engine.blocks import run_in_blocks, run_rows, site_means
 from mechrl.engine.changes import Entries
 from mechrl.engine.variants import Block, Variants
 from mechrl.patching.effects import Effects
-from mechrl.patching.parts import By, cut
+from mechrl.patching.parts import By, cut, usual_sites
 
 Places: TypeAlias = SiteNames | Direction | Iterable[Direction] | None
 Mode: TypeAlias = Literal["denoise", "noise"]
@@ -45,7 +45,8 @@ def sweep(
 
     Args:
         clean, corrupt: Paired batches: observations, `rollout[rows]` or `mechrl.Inputs`.
-        sites: By default, the hidden layers. Directions are patched one by one, each at its site.
+        sites: By default, the hidden layers that have such parts. Directions are patched one by
+            one, each at its site.
         by: "site", "channel" (a unit of a vector), "unit", "position", "head" or "token".
         target: By default, the preference for the other batch's action over this one's.
         mode: "denoise" shows what is enough to restore the clean behaviour. "noise" runs `clean`
@@ -55,8 +56,10 @@ def sweep(
     """
     if mode not in get_args(Mode):
         raise UnknownNameError("mode", mode, get_args(Mode))
+    if isinstance(corrupt, str):
+        raise TypeError("sweep needs corrupt states. To use a mean or zero, call patching.ablate.")
     source, base = (clean, corrupt) if mode == "denoise" else (corrupt, clean)
-    episode = getattr(base, "episode", None)
+    episode, partner = (getattr(side, "episode", None) for side in (base, source))
     source, base = agent.inputs(source, state), agent.inputs(base, state)
     if len(source) != len(base):
         sizes = (len(source), len(base))[:: 1 if mode == "denoise" else -1]
@@ -70,9 +73,8 @@ def sweep(
     values, gap = _sweep(
         agent, base, cuts, target, carry, lambda rows: run_rows(agent, source, rows, read)
     )
-    return Effects(
-        values, gap, episode, settings=_settings(agent, cuts, by, target, carry, mode=mode)
-    )
+    settings = _settings(agent, cuts, by, target, carry, mode=mode)
+    return Effects(values, gap, episode, partner=partner, settings=settings)
 
 
 def ablate(
@@ -102,6 +104,8 @@ def ablate(
     others = base if reference is None else agent.inputs(reference, state)
     if value != "zero" and reference is None and len(base) < 2:
         raise ValueError(f"value={value!r} needs other states than this one. Pass reference=.")
+    if value == "mean":
+        _require_means(agent, base, names)
     if value == "resample":
         drawn = _draw_others(len(base), len(others), reference is None, seed)
         values, _ = _sweep(
@@ -147,6 +151,7 @@ class _Cut:
 
 
 def _cuts(agent: Agent, places: Any, by: By) -> list[_Cut]:
+    places = usual_sites(agent, by) if places is None and by != "direction" else places
     places = (
         list(places) if isinstance(places, Iterable) and not isinstance(places, str) else places
     )
@@ -172,7 +177,7 @@ def _sweep(
     cuts: list[_Cut],
     target: Target,
     carry: bool,
-    source: Callable[[slice], Output],
+    source: Callable[[slice | Tensor], Output],
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """Each cut's effects and, if `source` gives whole outputs, the effect of taking everything."""
     size = 4 * len(base) * sum(each.entries[..., 0].numel() for each in cuts)
@@ -188,6 +193,15 @@ def _sweep(
             gaps.append(block.effect_of(other).cpu())
     values = {label: torch.cat([block[label] for block in by_block]) for label in by_block[0]}
     return values, torch.cat(gaps) if gaps else None
+
+
+def _require_means(agent: Agent, inputs: Inputs, sites: list[str]) -> None:
+    """Pixels are the only whole numbers with values in between."""
+    for site, x in (agent.run(inputs[:1], sites).cache or {}).items():
+        if not x.is_floating_point() and x.dtype != torch.uint8:
+            raise ValueError(
+                f"{site!r} holds codes or counts, which have no mean. Use value='resample'."
+            )
 
 
 def _draw_others(count: int, among: int, is_same_batch: bool, seed: int) -> Int[Tensor, " batch"]:

@@ -239,3 +239,19 @@ def test_a_network_that_changes_between_sweeps_is_swept_as_it_is_now():
         change()
         expected = one_pass_per_channel(agent, clean, corrupt, "conv3")
         assert_close(sweep(agent, clean, corrupt, "conv3", target=mixed).values["conv3"], expected)
+
+
+def test_a_sweep_keeps_both_sides_episodes_for_its_intervals():
+    agent = mechrl.load("memory-gru")
+    rollout = mechrl.record(agent, steps=100, sites=[])
+    clean, corrupt = rollout[[0] * 10], rollout[::10]
+    frame = sweep(agent, clean, corrupt, "gru").to_frame()
+    assert frame["effect"].any()
+    assert frame["low"].isna().all()  # One partner is one sample.
+
+
+def test_codes_have_no_mean_to_be_held_at():
+    net = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Flatten())
+    codes = torch.arange(5)[:, None]
+    with pytest.raises(ValueError, match="no mean"):
+        mechrl.patching.ablate(mechrl.wrap(net, codes), codes, "obs")
