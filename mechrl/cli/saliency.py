@@ -100,7 +100,8 @@ def _read_options(given: Sequence[str], method: Callable[..., Any]) -> dict[str,
     """Each value is read as JSON, and is otherwise text."""
     from mechrl.core.errors import UnknownNameError
 
-    known = [name for name in inspect.signature(method).parameters if name not in SET_OTHERWISE]
+    parameters = inspect.signature(method).parameters
+    known = [name for name in parameters if name not in SET_OTHERWISE]
     options = {}
     for text in given:
         name, equals, value = text.partition("=")
@@ -113,6 +114,9 @@ def _read_options(given: Sequence[str], method: Callable[..., Any]) -> dict[str,
             options[name] = json.loads(value.lower() if value in ("True", "False") else value)
         if name == "site":  # A Sequential's layers are named by numbers.
             options[name] = value
+        kind = str(parameters[name].annotation)
+        if isinstance(options[name], str) and not any(x in kind for x in ("str", "Any", "Literal")):
+            raise ValueError(f"{name} takes a number, a list or true or false, but got {value!r}.")
     return options
 
 

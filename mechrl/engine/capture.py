@@ -55,6 +55,7 @@ def recall_or_capture(network: Network, inputs: Inputs, sites: Sequence[str]) ->
     return _LAST[network][-1]
 
 
+@torch.inference_mode(False)  # Its tensors have no version counter.
 def capture(network: Network, inputs: Inputs, sites: Sequence[str]) -> Graph | None:
     """The step's graph with a node for each of `sites`, or None where hooks must do."""
     if not network.batched:

@@ -128,7 +128,7 @@ class _Sheet:
     def _on_hooks(self, group: Int[Tensor, " mask"], count: int) -> Output:
         masked = self._masked(group, count, (0, 0, *self.own.shape[1:3]))
         assert isinstance(masked, Tensor)
-        masked = (masked.round().to(self.leaf.dtype) if self.canvas.whole else masked).contiguous()
+        masked = in_order(masked.round().to(self.leaf.dtype) if self.canvas.whole else masked)
         rows = torch.arange(count, device=self.own.device).repeat(len(group))
 
         def pick(name: str, leaf: Tensor) -> Tensor:
@@ -159,6 +159,11 @@ class _Sheet:
         if axes is None:
             return upright.reshape(-1, *self.leaf.shape[1:])
         return upright.movedim((1, 2), (axes[0] + 1, axes[1] + 1))
+
+
+def in_order(values: Tensor) -> Tensor:
+    """`contiguous`, which alone leaves one channel looking channels-last, and breaks a later `view`."""
+    return values.flatten().view(values.shape)
 
 
 def _around(boxes: Int[Tensor, "mask 4"]) -> tuple[int, ...]:

@@ -142,7 +142,7 @@ def _feature_map(masker: Masker, site: str | None) -> str:
     maps = [x for x in infos if len(x.shape) == 3 and x.kind != "input" and x.shape[1:].numel() > 1]
     if masker.axes is None:
         raise NotApplicableError(
-            f"Class activation maps need a picture, and {masker.name} is a vector."
+            f"Class activation maps need a picture, and {masker.name} is a vector. Use occlusion."
         )
     if site is not None:
         if sites.info(site) not in maps:

@@ -59,7 +59,7 @@ def _outputs(question: Question, name: str, values: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _takes_fractions(question: Question, name: str) -> bool | None:
-    """False if the outputs move in steps from one whole number to the next; None if they do not move."""
+    """False if the outputs jump from one whole number to the next; None if they do not move."""
     leaf, outputs = question.leaves[name], partial(_outputs, question, name)
     floor = as_float(leaf).floor()
     whole = floor - (floor > 0).to(floor)  # A code that is too high would end a GPU's session.

@@ -53,6 +53,7 @@ def input_x_gradient(
     return question.result("input_x_gradient", found, baseline=0.0)
 
 
+@torch.inference_mode(False)
 def integrated_gradients(
     agent: Agent,
     obs: Any,

@@ -27,6 +27,7 @@ NO_EFFECT = 1e-5
 SHIFTS = 8
 
 
+@torch.inference_mode(False)
 def minimal_mask(
     agent: Agent,
     obs: Any,
@@ -87,10 +88,10 @@ class _Game:
 
     def __init__(self, masker: Masker, rows: slice, deletes: bool) -> None:
         self.masker, self.rows = masker, masker.question.rows[rows]
-        ends = [as_float(masker.leaf[rows]), masker.fill(rows)]
+        ends = [as_float(masker.leaf[rows]).clone(), masker.fill(rows).clone()]
         self.empty, self.full = ends if deletes else ends[::-1]
         with torch.no_grad():
-            self.start, end = (self._target(x.contiguous()) for x in (self.empty, self.full))
+            self.start, end = (self._target(x) for x in (self.empty, self.full))
         self.moves = (end - self.start).abs() > NO_EFFECT * end.abs()
         self.move = torch.where(self.moves, end - self.start, 1)
 

@@ -54,7 +54,9 @@ def object_masking(
         )
     size = len(question) * len(objects) * masker.size[0] * masker.size[1]
     require_memory(2 * size, "The objects' masks", "Explain fewer rows at a time.")
-    masks = torch.stack([_masks(masker, name, given) for name, given in objects.items()], dim=1)
+    masks = torch.stack(
+        [object_masks(masker, name, given) for name, given in objects.items()], dim=1
+    )
     scores, maps = -masker.effects(masks).cpu(), torch.zeros(len(question), *masker.size)
     for mask, score in zip(masks.unbind(1), scores.T[..., None, None], strict=True):
         maps = torch.where(mask & (score.abs() > maps.abs()), score.to(maps), maps)
@@ -63,7 +65,7 @@ def object_masking(
     return replace(masker.result("object_masking", maps), objects=by_name)
 
 
-def _masks(masker: Masker, name: str, given: Any) -> Bool[Tensor, "batch y x"]:
+def object_masks(masker: Masker, name: str, given: Any) -> Bool[Tensor, "batch y x"]:
     given, batch = as_tensor(given).cpu(), len(masker.leaf)
     row = masker.size if given.dtype == torch.bool else (4,)
     if given.shape not in (row, (batch, *row)):

@@ -19,6 +19,7 @@ from mechrl.core.output import Output
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.engine.masking import in_order
 from mechrl.engine.variants import CHUNK_ENTRIES, Variants
 from mechrl.saliency.result import Saliency
 
@@ -91,7 +92,7 @@ class Question:
         given = self.inputs
 
         def pick(name: str, leaf: Tensor) -> Tensor:
-            return points[name] if name in points else leaf[rows]
+            return in_order(points[name]) if name in points else leaf[rows]
 
         inputs = Inputs(
             tree.map_named(pick, "obs", given.obs),

@@ -61,8 +61,8 @@ class Both(nn.Module):
 
 
 class Windowed(Mlp):
-    def forward(self, history):
-        return super().forward((history.obs * history.mask[..., None]).flatten(1))
+    def forward(self, steps):
+        return super().forward(steps.flatten(1))
 
 
 def plain(kind, offers, *edits):
@@ -140,7 +140,8 @@ def made(kind):
 def trained(name, agents):
     load, offers = TRAINED[name]
     agent = load(agents)
-    steps = 30 if name.endswith(("pong", "breakout")) else 5
+    # By then a ball is in play, or a pendulum is up and its torque is off its limit.
+    steps = 100 if "Pendulum" in name else 30 if name.endswith(("pong", "breakout")) else 5
     return agent, mechrl.record(agent, steps=steps, max_steps=steps, sites=[])[-3:], offers
 
 
