@@ -16,7 +16,7 @@ from mechrl.teams.credit_subject import require_team
 from mechrl.teams.interaction_maps import attention_sites
 
 BUDGET = Budget(steps=2500, episodes=20, max_steps=200)
-HORIZON, BRANCHES, MAP_STATES, MOST_PLAYED, MOST_NAMED, DRAWS = 10, 1200, 300, 8, 4, 64
+HORIZON, BRANCHES, MAP_STATES, MOST_PLAYED, MOST_NAMED, DRAWS = 10, 800, 300, 8, 4, 64
 # Pairs cost the square of the team's size, so a large team's get fewer draws.
 FEW_DRAWS, FEW_TEAMMATES = 4, 6
 
@@ -141,7 +141,7 @@ def reactions(study: Study) -> Iterator[Panel]:
     if size.mean:
         finding = (
             f"The strongest reaction is {first}'s to {second}: patching what shows {second} changes "
-            f"its decision by {size:.2g}, and patching the rest of what it sees, by {own:.2g}."
+            f"its decision by {size}, and patching the rest of what it sees, by {own:.3g}."
         )
     caption = (
         "Whatever describes the column's teammate is taken from another state. The change is the "

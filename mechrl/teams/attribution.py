@@ -152,7 +152,9 @@ def _credit(
         # Standard errors add up to a bound, whatever the two parts' correlation.
         return None if players is None else by_group(players).sum(0)
 
-    values, each = by_group(split.values).sum(0), by_group(split.values)
+    each = by_group(split.values)
+    each = each if subject.dead is None else each.masked_fill(subject.dead.cpu(), 0)
+    values = each.sum(0)
     if settings["method"] == "gradient":
         values, each = values.sqrt(), each.sqrt()
     return Credit(

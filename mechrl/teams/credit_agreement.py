@@ -116,7 +116,7 @@ def _rows(credit: Credit, by_step: bool) -> tuple[list[tuple[int, ...]], Tensor]
 
 
 def _measure(name: str, values: Tensor, truth: Tensor, episode: Tensor) -> Estimate:
-    x, y = values.double(), truth.double()
+    x, y = _rounded(values), _rounded(truth)
     if name == "same first":
         firsts = x == x.amax(1, keepdim=True)
         hits = firsts.gather(1, y.argmax(1, keepdim=True))[:, 0] / firsts.sum(1)
@@ -129,6 +129,11 @@ def _measure(name: str, values: Tensor, truth: Tensor, episode: Tensor) -> Estim
     products = torch.stack([torch.ones_like(x), x, y, x * x, y * y, x * y], dim=2).sum(1)
     mean, *ends = jackknife(sum_by(products, episode), _correlation)
     return Estimate(float(mean), *(float(end.clamp(-1, 1)) for end in ends))
+
+
+def _rounded(values: Tensor) -> Tensor:
+    """Whole numbers, so that rounding error neither breaks a tie nor passes for variation."""
+    return (values.double() / values.abs().max().clamp_min(1e-12) * 1e5).round()
 
 
 def _correlation(sums: Float[Tensor, "*batch 6"]) -> Float[Tensor, "*batch"]:

@@ -135,8 +135,6 @@ def _by_entry(
     found = torch.cat(totals)
     if not (found.isfinite().all() and torch.cat(values).isfinite().all()):
         raise DivergedError("The critic's value or its gradient is NaN or infinite in some state.")
-    if subject.dead is not None:
-        found[subject.dead.cpu().repeat(1, masks.players // len(subject.keys))] = 0
     return Split(found, torch.cat(values))
 
 

@@ -104,7 +104,7 @@ def latent_groups(
     own = [cache[each].reshape(len(cache[each]), -1).float() for each in sites]
     widest = max(x.shape[1] for x in own)
     latents = torch.stack([torch.nn.functional.pad(x, (0, widest - x.shape[1])) for x in own], 1)
-    members = [team.roster.members[name].agent.network.step for name in names]
+    members = [team.member(name).agent.network.step for name in names]
     is_shared = len({step.fingerprint() for step in members}) == 1
     cluster, how = (_by_distance, "distance") if is_shared else (_by_alignment, "CKA")
     return _by_window(names, latents, obs, count, window, cluster, f"Clusters at {site}, by {how}")

@@ -214,21 +214,33 @@ class _Returns:
 
 def _moments(player: _Benching, rows: Rollout) -> Iterator[tuple[list[int], list[Saved]]]:
     """Some of the rows at a time, each with its episode as it was just before that step."""
-    whole = rows.whole
-    wanted: dict[tuple[int, int], list[int]] = {}
-    for row, place in enumerate(zip(rows.episode.tolist(), rows.step.tolist(), strict=True)):
-        wanted.setdefault(place, []).append(row)  # type: ignore[arg-type]
-    for index in rows.episode.unique().tolist():
-        recorded = whole[whole.episode == index][: int(rows.step[rows.episode == index].max()) + 1]
-        playing, obs, found = player.start(index), recorded.obs, {}
-        for step, action in enumerate(recorded.actions.split(1)):
-            if (index, step) in wanted:
-                found |= dict.fromkeys(wanted[index, step], player.save(playing, verify=not found))
-            seen = player.advance([playing], forced=action).inputs.obs
-            if not all(tree.leaves(tree.map_leaves(torch.equal, seen, tree.take(obs, [step])))):
+    whole, wanted = rows.whole, _rows_by_place(rows)
+    recorded, last = _rows_by_place(whole), dict(sorted(wanted))
+    for indices in rows.episode.unique().split(player.pool.size):
+        playing, found = [player.start(index) for index in indices.tolist()], {}
+        while playing:
+            places = [(episode.index, episode.step) for episode in playing]
+            for episode, place in zip(playing, places, strict=True):
+                if place in wanted:
+                    found |= dict.fromkeys(wanted[place], player.save(episode, verify=not found))
+            then = whole[torch.tensor([recorded[place][0] for place in places])]
+            seen = player.advance(playing, forced=then.actions).inputs.obs
+            if not all(tree.leaves(tree.map_leaves(torch.equal, seen, then.obs))):
                 raise NotApplicableError(
-                    f"{env_name(player.pool.first)} does not repeat step {step} of episode {index}. "
-                    "Pass env=, the environment that the rollout was recorded in."
+                    f"{env_name(player.pool.first)} does not repeat step {places[0][1]} of the "
+                    "recorded episodes. Pass env=, the environment that they were recorded in."
                 )
-        player.stop(playing)
+            for episode in playing:
+                if episode.step > last[episode.index]:
+                    player.stop(episode)
+            playing = list(player.running)
         yield list(found), list(found.values())
+
+
+def _rows_by_place(rollout: Rollout) -> dict[tuple[int, int], list[int]]:
+    found: dict[tuple[int, int], list[int]] = {}
+    for row, (episode, step) in enumerate(
+        zip(rollout.episode.tolist(), rollout.step.tolist(), strict=True)
+    ):
+        found.setdefault((episode, step), []).append(row)
+    return found

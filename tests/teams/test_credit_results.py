@@ -1,0 +1,96 @@
+"""Credit's results as files and pages, the team's report, and `mechrl credit`."""
+
+import csv
+from functools import partial
+
+import pandas as pd
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+from torch.testing import assert_close
+
+import mechrl
+from mechrl import teams
+from mechrl.report import analyse
+from tests.support import teams as trained
+from tests.support.games import Patrol
+from tests.test_cli import run, timeline_data  # noqa: F401
+
+HOSTILE = "=1+1</script><b>"
+
+
+@pytest.fixture(scope="module")
+def team():
+    torch.manual_seed(0)
+    game = partial(Patrol, dict.fromkeys([HOSTILE, "b", "c"], spaces.Discrete(3)))
+    mixer, shows = teams.Mixer(trained.QMixer(3, 12)), {HOSTILE: {"b": [0]}}
+    return teams.wrap(nn.Linear(4, 3), mixer, env=game, outputs="q", shows=shows)
+
+
+@pytest.fixture(scope="module")
+def results(team):
+    rollout = mechrl.record(team, steps=36, sites=[])
+    credit = teams.attribute(team, rollout, parts="apart", interactions=True, draws=4)
+    return {
+        "credit": credit,
+        "interactions": credit.interactions,
+        "agreement": teams.agreement(credit, teams.return_shares(team, episodes=6)),
+        "groups": teams.mixer_groups(team, rollout, count=2, window=3),
+        "strategies": teams.relevance_clusters(team, rollout, clusters=2),
+    }
+
+
+@pytest.mark.parametrize("name", ["credit", "interactions", "agreement", "groups", "strategies"])
+def test_a_result_comes_back_whole_and_keeps_names_as_text(results, name, tmp_path):
+    result = results[name]
+    for suffix in ("safetensors", "html", "csv"):
+        result.save(tmp_path / f"result.{suffix}")
+    loaded = mechrl.load_result(tmp_path / "result.safetensors")
+    assert_close(loaded.values, result.values, rtol=0, atol=0)
+    pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
+    assert loaded.settings == result.settings
+    page = (tmp_path / "result.html").read_text()
+    assert "&lt;b&gt;" in page
+    assert "<b>" not in page
+    with (tmp_path / "result.csv").open() as file:
+        assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)
+
+
+def test_a_reports_code_gives_its_results_and_its_timeline_has_the_credit(team):
+    report = analyse(team, steps=36, episodes=3)
+    names = {"mechrl": mechrl, "agent": team, "env": None}
+    exec(report.settings["Recording"], names)
+    for panel in report.panels:
+        *before, last = panel.code.splitlines()
+        exec("\n".join(before), names)
+        assert_close(eval(last, names).values, panel.result.values)
+    assert "Sub-teams" in [panel.title for panel in report.panels]
+    page = report.to_html()
+    assert HOSTILE not in page
+    shown = dict(timeline_data(page)["lines"])["Credit from the critic"]
+    assert_close(torch.tensor(shown["values"]), report.results[1].values[:6], atol=0, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name", ["maddpg_spread", "maddpg_tag", "mappo_lbf", "qmix_lbf", "spread", "speaker-listener"]
+)
+def test_every_trained_team_gets_a_report(name, agents):
+    team = getattr(trained, name, partial(mechrl.load, name))()
+    report = analyse(team, steps=24, episodes=2, max_steps=6)
+    titles = {panel.title for panel in report.panels}
+    assert titles >= {"Who earns the value", "Who earns the return", "Whether the critic is right"}
+    assert titles >= {"Who works with whom", "Who reacts to whom"}
+    assert ("Who attends to whom" in titles) == (name == "spread")
+
+
+def test_the_command_prints_and_saves_credit(run, capsys):  # noqa: F811
+    options = ["--steps", 50, "--episodes", 2, "--check", "--interactions", "-o", "c.safetensors"]
+    assert run("credit", "spread", *options) == 0
+    printed = capsys.readouterr().out
+    assert "of the return, against idle teammates" in printed
+    team = mechrl.load("spread")
+    expected = teams.attribute(team, mechrl.record(team, steps=50, sites=[]))
+    assert_close(mechrl.load_result("c.safetensors").values, expected.values)
+    assert "single agent" in run("credit", "memory-gru")
+    assert "reads none" in run("credit", "spread", "--baseline", "noop", "--steps", 5)
