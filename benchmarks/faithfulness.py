@@ -3,7 +3,10 @@
 python -m benchmarks.faithfulness [frames] [steps]
 """
 
+import copy
 import sys
+from functools import partial
+from itertools import product
 
 import numpy as np
 import quantus
@@ -12,20 +15,19 @@ from torch import nn
 
 import mechrl
 from benchmarks.timing import describe_machine, timed
-from mechrl.saliency.boxes import object_boxes
-from mechrl.saliency.curves import deletion, insertion
-from mechrl.saliency.pointing import covered, pointing_game
+from mechrl.saliency import deletion, insertion, object_boxes, pointing_game
+from mechrl.saliency.pointing import covered
 
 QUIET = {"normalise": False, "disable_warnings": True}
 
 
 class Logits(nn.Module):
-    def __init__(self, net):
+    def __init__(self, net, memory_format):
         super().__init__()
-        self.net = net
+        self.net, self.format = copy.deepcopy(net).to(memory_format=memory_format), memory_format
 
     def forward(self, frames):
-        return self.net(frames)[0]
+        return self.net(frames.contiguous(memory_format=self.format))[0]
 
 
 def without_ties(maps):
@@ -47,34 +49,40 @@ def main(count=100, steps=48):
     rollout = mechrl.record(agent, steps=5 * count, max_steps=250, sites=[])
     rows = rollout[np.random.default_rng(0).permutation(len(rollout))[:count]]
     maps = without_ties(mechrl.saliency.lrp(agent, rows).maps())
-    model = Logits(agent.module).eval()
-    given = (model, rows.obs.float().numpy(), agent(rows).action.numpy())
+    models = {
+        x: Logits(agent.module, x).eval() for x in (torch.contiguous_format, torch.channels_last)
+    }
+    given = (rows.obs.float().numpy(), agent(rows).action.numpy())
     options = {"fill": 0.0, "steps": steps, "spacing": "even", "control": False}
 
     _, cold = timed(lambda: deletion(agent, rows, maps, **options))
     ours, warm = timed(lambda: deletion(agent, rows, maps, **options), 3)
     _, both = timed(lambda: deletion(agent, rows, maps, **options | {"control": True}))
     peer = {
-        size: timed(lambda size=size: pixel_flipping(*given, maps.numpy(), steps, size))
-        for size in (16, 32, 64, 128)
+        (form, size): timed(
+            partial(pixel_flipping, models[form], *given, maps.numpy(), steps, size), 2
+        )
+        for form, size in product(models, (25, 50, 100))
     }
-    size = min(peer, key=lambda size: peer[size][1])
-    theirs, seconds = peer[size]
-    print(f"{count} frames, {steps} steps. Quantus at its best batch size, {size}: {seconds:.2f} s")
+    form, size = min(peer, key=lambda setting: peer[setting][1])
+    model, (theirs, seconds) = models[form], peer[form, size]
+    print(
+        f"{count} frames, {steps} steps. Quantus at its best ({form}, batch {size}): {seconds:.2f} s"
+    )
     print(
         f"mechrl: {warm:.2f} s ({seconds / warm:.1f}x), cold {cold:.2f} s ({seconds / cold:.1f}x)"
     )
     print(f"mechrl with its random control as well: {both:.2f} s")
 
     # Deleting in the reverse order leaves just what insertion has brought back.
-    reverse = pixel_flipping(*given, -maps.numpy(), steps, size)[:, ::-1]
+    reverse = pixel_flipping(model, *given, -maps.numpy(), steps, size)[:, ::-1]
     inserted = insertion(agent, rows, maps, **options).values[:, :-1]
     boxes = {"ball": object_boxes(rows)["ball"]}
     inside = covered(boxes, maps)
     seen = inside.any((1, 2))
     hits = quantus.PointingGame(**QUIET)(
         model,
-        *(x[seen] for x in given[1:]),
+        *(x[seen] for x in given),
         maps[seen, None].numpy(),
         inside[seen, None].numpy(),
         device="cpu",

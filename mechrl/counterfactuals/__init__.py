@@ -4,8 +4,9 @@ from mechrl.counterfactuals import atari, breakout, grid, pong
 from mechrl.counterfactuals.branches import Branch, Branches
 from mechrl.counterfactuals.branching import branch
 from mechrl.counterfactuals.changes import Change, variant
-from mechrl.counterfactuals.hypotheses import HypothesisTest, hypothesis, judge
+from mechrl.counterfactuals.hypotheses import hypothesis, judge
 from mechrl.counterfactuals.ram import UndoneError
+from mechrl.counterfactuals.verdicts import HypothesisTest
 from mechrl.rollouts.sight import observe
 
 __all__ = [

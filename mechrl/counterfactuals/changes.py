@@ -13,6 +13,7 @@ from mechrl.core.inputs import wants_second_argument
 from mechrl.counterfactuals.ram import UnchangedError, UndoneError, write_checked
 from mechrl.rollouts.atari import set_game_mode
 from mechrl.rollouts.environments import Env, env_factory, is_atari
+from mechrl.rollouts.replayable import checksum
 from mechrl.rollouts.sight import can_observe, observe
 from mechrl.rollouts.snapshots import game_state
 
@@ -74,7 +75,8 @@ def named(function: str, *values: Any, **options: Any) -> str:
 
 def draw(value: Any, rng: np.random.Generator) -> int:
     """A whole number as it is, or one of a range or list of them."""
-    value = value[rng.integers(len(value))] if isinstance(value, Sequence) and value else value
+    if isinstance(value, Sequence) and value:
+        value = value[int(rng.integers(len(value)))]
     if not isinstance(value, int | np.integer):
         raise TypeError(f"Expected a whole number, or a range or list of them, but got {value!r}.")
     return int(value)
@@ -129,9 +131,10 @@ class Changed(gym.Wrapper[Any, Any, Any, Any]):
         self, env: Env, change: Change, every: int | Sequence[int] | None, tally: Tally
     ) -> None:
         super().__init__(env)
-        self._tally, self._undone = tally, 0
+        self._tally = lambda: tally  # A snapshot would copy it, and leaves a function alone.
+        self._undone = 0
         self._change, self._every, self._rng = change, every, np.random.default_rng(0)
-        self._shows_at_once = can_observe(env)
+        self._can_observe = can_observe(env)
         self._wait: float = 0
         self._made = 0
 
@@ -151,27 +154,30 @@ class Changed(gym.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
         """Play in which the change was never made would pass for play in a changed game."""
         super().close()
-        refusal, self._tally.refusal = self._tally.refusal, ""
-        if refusal and not self._tally.made:
+        tally = self._tally()
+        refusal, tally.refusal = tally.refusal, ""
+        if refusal and not tally.made:
             raise NotApplicableError(f"{self._change.name} was never made. {refusal}")
 
     def _changed(self, obs: Any) -> Any:
         if self._wait > 0:
             return obs
+        tally = self._tally()
+        shows_at_once = self._can_observe and checksum(observe(self.env)) == checksum(obs)
         try:
             self._change(self.env, self._rng)
         except NotApplicableError as refusal:
-            self._tally.refusal = str(refusal)
+            tally.refusal = str(refusal)
             self._undone += isinstance(refusal, UndoneError)
             if self._undone >= MOST_UNDONE:
-                self._tally.refusal = ""
+                tally.refusal = ""
                 raise
             if isinstance(refusal, UnchangedError) and self._every is not None:
                 self._wait = draw(self._every, self._rng)
             return obs
-        self._made, self._undone, self._tally.made = self._made + 1, 0, self._tally.made + 1
+        self._made, self._undone, tally.made = self._made + 1, 0, tally.made + 1
         self._wait = np.inf if self._every is None else draw(self._every, self._rng)
-        return observe(self.env) if self._shows_at_once else obs
+        return observe(self.env) if shows_at_once else obs
 
 
 def _name_of(function: Callable[..., Any]) -> str:

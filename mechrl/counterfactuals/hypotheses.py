@@ -1,169 +1,27 @@
 """Testing a claim that was read off a saliency map, after Atrey, Clary and Jensen (2020)."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from mechrl.core import targets
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import as_tensor
-from mechrl.core.intervals import Estimate
-from mechrl.core.result import Result
 from mechrl.counterfactuals.branches import Behaviour, Branch, Branches, policy_distance
 from mechrl.counterfactuals.branching import branch
 from mechrl.counterfactuals.changes import Change
+from mechrl.counterfactuals.verdicts import SIGNS, HypothesisTest
 from mechrl.rollouts.environments import Env, EnvSource
-from mechrl.saliency.faithfulness import Method, by_episode, explain, method_name, resolved
+from mechrl.saliency.faithfulness import Method, explain, method_name, resolved
 from mechrl.saliency.pointing import covered
 
-if TYPE_CHECKING:
-    import altair as alt
-    import pandas as pd
-
-Verdict: TypeAlias = Literal["supported", "refuted", "inconclusive"]
-SIGNS = {"rises": 1, "falls": -1}
+SaliencyPrediction: TypeAlias = Literal["high", "follows", "rises", "falls"]
 # An effect is negligible below this share of the behaviour's spread, or this much moved probability.
 SMALL_SHARE, SMALL_POLICY_DISTANCE = 0.2, 0.05
-# With fewer, an interval can have no width only because nothing has happened yet.
-FEWEST_EPISODES = 8
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class HypothesisTest(Result):
-    """Behaviour, and saliency on the concept, in each branch from each saved state.
-
-    Attributes:
-        behaviour: By branch: "untouched", "changed", "sham" and "unnoticed".
-        saliency: By branch, the map's mean size in the concept's box over its mean size everywhere.
-            So 1 is no more than an average location. It is NaN where the concept is out of sight.
-        margin: The largest effect on behaviour that counts as none.
-    """
-
-    behaviour: Mapping[str, Float[Tensor, " state"]]
-    saliency: Mapping[str, Float[Tensor, " state"]]
-    episode: Int[Tensor, " state"]
-    margin: float
-
-    @property
-    def values(self) -> Float[Tensor, " state"]:
-        """The change's effect on behaviour in each state."""
-        return self.behaviour["changed"] - self.behaviour["untouched"]
-
-    def effect(
-        self, on: str = "behaviour", against: str = "untouched", of: str = "changed"
-    ) -> Estimate:
-        """The paired difference in "behaviour" or "saliency" between two branches."""
-        if on not in ("behaviour", "saliency"):
-            raise UnknownNameError("quantity", on, ("behaviour", "saliency"))
-        arms = getattr(self, on)
-        for arm in {against, of} - set(arms):
-            raise UnknownNameError("branch", arm, arms)
-        return by_episode(arms[of] - arms[against], self.episode)
-
-    @property
-    def verdict(self) -> Verdict:
-        return self._judge()[0]
-
-    @property
-    def reason(self) -> str:
-        return self._judge()[1]
-
-    def _judge(self) -> tuple[Verdict, str]:
-        episodes = len(self.episode[~self.values.isnan()].unique())
-        if episodes < FEWEST_EPISODES:
-            return (
-                "inconclusive",
-                f"It takes {FEWEST_EPISODES} episodes, and {episodes} had a result.",
-            )
-        parts = self._judge_behaviour(), self._judge_saliency()
-        verdicts = {verdict for verdict, _ in parts}
-        order: tuple[Verdict, ...] = ("refuted", "inconclusive", "supported")
-        return next(x for x in order if x in verdicts), " ".join(reason for _, reason in parts)
-
-    def _judge_behaviour(self) -> tuple[Verdict, str]:
-        effect, expected = self.effect(), self.settings["expect"]
-        sign = SIGNS.get(expected, 1 if effect.mean >= 0 else -1)
-        least, most = sorted([sign * effect.low, sign * effect.high])
-        moves = f"The behaviour moves by {effect}"
-        if expected and most < 0:
-            return "refuted", f"{moves}, against the prediction."
-        if most <= self.margin and (expected or least >= -self.margin):
-            return "refuted", f"{moves}, which rules out an effect above {self.margin:.3g}."
-        if least <= 0 or abs(effect.mean) < self.margin:
-            return "inconclusive", f"{moves}, which may or may not be an effect. Add episodes."
-        if not _is_beyond(self.effect(against="sham"), sign):
-            return "inconclusive", f"{moves}, but not surely more than under the sham."
-        if not _is_beyond(self.effect(against="unnoticed"), sign):
-            return (
-                "inconclusive",
-                f"{moves}, but as much when the agent does not notice the change.",
-            )
-        return "supported", f"{moves}, beyond both controls."
-
-    def _judge_saliency(self) -> tuple[Verdict, str]:
-        before, after = (
-            by_episode(self.saliency[x], self.episode) for x in ("untouched", "changed")
-        )
-        expected, effect = self.settings["expect_saliency"], self.effect("saliency")
-        said = (
-            f"Saliency on the concept is {before.mean:.3g} times the average, then {after.mean:.3g}"
-        )
-        if expected in SIGNS:
-            if _is_beyond(effect, -SIGNS[expected]) or effect.low == effect.high == 0:
-                return "refuted", f"{said}, against the prediction."
-            sham = self.effect("saliency", "sham")
-            holds = _is_beyond(effect, SIGNS[expected]) and _is_beyond(sham, SIGNS[expected])
-        elif expected == "follows":
-            if after.high < 1:
-                return "refuted", f"{said}, so it does not follow."
-            holds = before.low > 1 and after.low > 1
-        else:
-            holds = before.low > 1 or after.low > 1
-        lacks = f"show that it {expected}" if expected else "single it out"
-        return (
-            ("supported", f"{said}.")
-            if holds
-            else ("inconclusive", f"{said}, which does not {lacks}.")
-        )
-
-    def to_frame(self) -> "pd.DataFrame":
-        """Each branch's mean, and its paired change from the untouched one with an interval."""
-        import pandas as pd
-
-        return pd.DataFrame(
-            {"quantity": on, "branch": arm, "mean": float(values.nanmean())}
-            | dict(zip(("change", "low", "high"), self.effect(on, of=arm), strict=True))
-            for on in ("behaviour", "saliency")
-            for arm, values in getattr(self, on).items()
-        )
-
-    def plot(self) -> "alt.TopLevelMixin":
-        import altair as alt
-
-        from mechrl.saliency.score_charts import intervals_chart
-
-        frame, settings = self.to_frame().query("branch != 'untouched'"), self.settings
-        titles = {
-            "behaviour": f"Change in behaviour ({settings['behaviour']})",
-            "saliency": f"Change in saliency on {settings['concept']} ({settings['method']})",
-        }
-        panels = [
-            intervals_chart(
-                part.assign(mean=part["change"]), "branch", titles[on], ["sham", "unnoticed"]
-            )
-            for on, part in frame.groupby("quantity")
-        ]
-        return alt.hconcat(*panels, title=f"{settings['change']}: {self.verdict}")
-
-    def __repr__(self) -> str:
-        table = super().__repr__().partition("\n")[2]
-        counts = f"{len(self.episode)} states in {len(self.episode.unique())} episodes"
-        return f"{self.settings['change']}: {self.verdict}, on {counts}\n{self.reason}\n{table}"
 
 
 def hypothesis(
@@ -175,7 +33,7 @@ def hypothesis(
     behaviour: Behaviour,
     method: Method = "gradient",
     expect: Literal["rises", "falls"] | None = None,
-    expect_saliency: Literal["rises", "falls", "follows"] | None = None,
+    expect_saliency: SaliencyPrediction | None = None,
     margin: float | None = None,
     **options: Any,
 ) -> HypothesisTest:
@@ -214,7 +72,7 @@ def judge(
     behaviour: Behaviour,
     method: Method = "gradient",
     expect: Literal["rises", "falls"] | None = None,
-    expect_saliency: Literal["rises", "falls", "follows"] | None = None,
+    expect_saliency: SaliencyPrediction | None = None,
     margin: float | None = None,
 ) -> HypothesisTest:
     """Test a claim on branches that have been played.
@@ -223,7 +81,8 @@ def judge(
         behaviour: "policy", "value", "return", a concept's name for its mean over a branch, or a
             function from a `Branch` to one number for each state.
         expect: Which way the behaviour should move. By default, either.
-        expect_saliency: What saliency on the concept should do. By default it need only be high.
+        expect_saliency: What saliency on the concept should do, if that is part of the claim: be
+            above average ("high"), stay so where the concept goes ("follows"), rise or fall.
         margin: The largest effect that counts as none. The default is a fifth of the behaviour's
             standard deviation over the untouched states, and 0.05 for "policy".
     """
@@ -242,6 +101,7 @@ def judge(
     settings = {
         **branches.settings,
         "concept": concept,
+        "added": bool(branches.untouched.boxes.get(concept, torch.tensor(torch.nan)).isnan().all()),
         "behaviour": method_name(behaviour).replace("lambda", "custom"),
         "method": method_name(method),
         "expect": expect,
@@ -254,7 +114,7 @@ def judge(
 def _require_predictions(behaviour: Any, expect: Any, saliency: Any, margin: float | None) -> None:
     if not isinstance(behaviour, str) and not callable(behaviour):
         raise TypeError(f"behaviour= is a name or a function of a Branch, but got {behaviour!r}.")
-    for given, known in ((expect, [*SIGNS]), (saliency, [*SIGNS, "follows"])):
+    for given, known in ((expect, [*SIGNS]), (saliency, [*SIGNS, "high", "follows"])):
         if given is not None and given not in known:
             raise UnknownNameError("prediction", given, known)
     if behaviour == "policy" and expect == "falls":
@@ -307,7 +167,3 @@ def _saliency_on(box: Tensor, method: Method, agent: Agent, arm: Branch) -> Floa
     inside = covered(box, sizes)
     mean = sizes.mean((1, 2)).clamp_min(torch.finfo(sizes.dtype).tiny)
     return ((sizes * inside).sum((1, 2)) / inside.sum((1, 2)) / mean).float()
-
-
-def _is_beyond(estimate: Estimate, sign: int) -> bool:
-    return estimate.low > 0 if sign > 0 else estimate.high < 0

@@ -98,7 +98,10 @@ def _on_hooks(block: Block, canvas: Canvas, rows: Tensor, fill: Tensor, mask: Te
     shape = [n if axis in (canvas.axes or ()) else 1 for axis, n in enumerate(fill.shape[1:])]
 
     def masked(name: str, leaf: Tensor) -> Tensor:
-        return torch.where(mask.view(-1, *shape), fill, leaf) if name == canvas.site else leaf
+        if name != canvas.site:
+            return leaf
+        picture = torch.where(mask.view(-1, *shape), fill, leaf)
+        return picture.clone(memory_format=torch.contiguous_format)  # The network may use view().
 
     inputs = block.inputs[rows]
     return block.on_inputs(replace(inputs, obs=tree.map_named(masked, "obs", inputs.obs)), rows)

@@ -51,7 +51,7 @@ def masked_play(
 
     Args:
         share: The share of all locations to hide; at least one is.
-        fill: As in `occlusion`. The default is a picture's background, or a vector's mean in play.
+        fill: As in `deletion`. A mean is taken over some steps of play.
     """
     resolved(method)
     if not 0 < share < 1:

@@ -37,7 +37,8 @@ def object_boxes(rollout: Rollout, env: EnvSource = None) -> Boxes:
     """
     if rollout.agent is None:
         raise NotApplicableError("Boxes need the agent and its game. Record with mechrl.record.")
-    with LocalPool(rollout.agent, env, 1) as pool:
+    pool = LocalPool(rollout.agent, env, 1)
+    with pool:
         if env_name(pool.first) != rollout.settings.get("env"):
             raise NotApplicableError(
                 f"The rollout was recorded in {rollout.settings.get('env')}, and not in "

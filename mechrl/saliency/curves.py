@@ -116,7 +116,8 @@ def deletion(
 
     Args:
         saliency: A `Saliency` of these rows, or their maps.
-        fill: As in `occlusion`. The default is a picture's background, or the mean of these vectors.
+        fill: As in `occlusion`. The default is the background of pixels, zero in a grid, and the
+            mean of these vectors.
         spacing: "log" puts most points among the first locations, as a ball of a few pixels needs.
             "even" gives the area that papers on photographs report.
         control: Also delete in a random order.

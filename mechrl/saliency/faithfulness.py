@@ -85,7 +85,7 @@ def maps_of(saliency: Saliency | Any) -> Maps:
 
 
 def masker_for(question: Question, maps: Maps, fill: Any, saliency: Any = None) -> Masker:
-    """The default fill is a picture's background, or the mean of these vectors."""
+    """The default fill is the perturbation methods' own, but for vectors it is their mean."""
     place = (saliency.part(), saliency.axes()) if isinstance(saliency, Saliency) else (None, None)
     masker = Masker(question, place[0], 0.0, place[1])
     if maps.shape != (len(question), *masker.size):
@@ -99,8 +99,8 @@ def masker_for(question: Question, maps: Maps, fill: Any, saliency: Any = None) 
             raise ValueError(
                 "These maps explain other observations. Pass the rows that they are of."
             )
-    if fill is None:
-        fill = "background" if masker.axes else 0.0 if masker.is_codes else "mean"
+    if fill is None and masker.axes is None and not masker.is_codes:
+        fill = "mean"
     return Masker(question, place[0], fill, place[1])
 
 

@@ -80,8 +80,9 @@ class Ranking(Result):
     @property
     def best(self) -> str | None:
         """The first method, unless none is both sane and surely better than a random order."""
-        trusted = (x for x in self.methods if self.is_sane(x) and self.score(x).mean > 0)
-        return next((x for x in trusted if not self.score(x).low <= 0), None)
+        scores = [self.score(method) for method in self.methods if self.is_sane(method)]
+        # One episode gives no interval, and then the mean has to do.
+        return self.methods[0] if any(x.mean > 0 and not x.low <= 0 for x in scores) else None
 
     def score(self, method: str, states: str = USUAL) -> Estimate:
         """The mean of the deletion and insertion gains. A random order scores zero."""

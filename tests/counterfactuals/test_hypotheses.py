@@ -66,12 +66,17 @@ def test_what_a_change_does_by_itself_is_not_put_down_to_the_agent():
     assert "does not notice" in test.reason
 
 
-def test_an_effect_must_beat_the_sham_and_the_map_must_show_the_concept():
+def test_an_effect_must_beat_the_sham_and_a_map_that_misses_the_concept_is_noted():
     options = {"change": mirror("coin"), "behaviour": "policy", **SMALL}
     matched = hypothesis(lamp_agent(), concept="coin", sham=mirror("coin"), **options)
     elsewhere = hypothesis(lamp_agent(), concept=lambda env: (1, 0, 2, 9), **options)
+    assert "does not single it out" in elsewhere.reason
+    insisted = hypothesis(
+        lamp_agent(), concept=lambda env: (1, 0, 2, 9), expect_saliency="high", **options
+    )
+    assert (elsewhere.verdict, insisted.verdict) == ("supported", "refuted")
     few = hypothesis(lamp_agent(), concept="coin", **options | {"episodes": 3})
-    for test, why in ((matched, "sham"), (elsewhere, "single it out"), (few, "8 episodes")):
+    for test, why in ((matched, "sham"), (few, "8 episodes")):
         assert test.verdict == "inconclusive"
         assert why in test.reason
 
