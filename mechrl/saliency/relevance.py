@@ -7,14 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from mechrl.core import targets, tree
 from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
-from mechrl.core.errors import NotApplicableError, UnknownNameError
+from mechrl.core.errors import DivergedError, NotApplicableError, UnknownNameError, require_memory
 from mechrl.core.inputs import Context
 from mechrl.core.output import Output
 from mechrl.core.targets import Target
@@ -35,15 +35,9 @@ def chosen_lead(output: Output, context: Context) -> Float[Tensor, " batch"]:
     Unlike a log-probability it is linear in the last layer, and does not vanish when the agent is
     sure. For a continuous action it is `chosen_action`.
     """
-    if output.scores is None:
+    scores, action = output.scores, context.baseline.action
+    if scores is None or action is None:
         return targets.chosen_action(output, context)
-    return _lead(output, context.baseline)
-
-
-def _lead(output: Output, chosen_in: Output) -> Float[Tensor, " batch"]:
-    scores, action = output.scores, chosen_in.action
-    assert scores is not None
-    assert action is not None
     legal = scores > ILLEGAL
     mean = scores.where(legal, 0.0).sum(-1) / legal.sum(-1)
     lead = scores.gather(-1, action.long().unsqueeze(-1)).squeeze(-1) - mean
@@ -109,11 +103,18 @@ def explain(question: Question, method: str, site: str | None, **options: Any) -
     if site is not None and whole and site not in input_parts(question):
         raise NotApplicableError(f"{site!r} is read as codes. Pass site= a later site.")
     sites = [] if site is None or whole else [question.agent.sites.info(site).name]
-    blocks = [block for _, block in propagate_blocks(question, sites, **options)]
-    found = tree.concatenate([block.multipliers if sites else block.relevance for block in blocks])
-    if sites:
-        found = {sites[0]: found[sites[0]] * question.activations(sites[0])}
-    question.value, leaked = tree.concatenate([(x.value, x.leaked) for x in blocks])
+    size = 8 * len(question) * sum(question.agent.sites[name].numel() for name in sites)
+    require_memory(size, f"A result at {site!r}", "Explain fewer rows at a time.")
+    found, question.value, leaked = tree.concatenate(
+        [
+            (
+                {x: at[x] * block.multipliers[x] for x in sites} or block.relevance,
+                block.value,
+                block.leaked,
+            )
+            for at, block in propagate_blocks(question, sites, **options)
+        ]
+    )
     settings = options | {"box": options.get("box") is not None}
     plain = question.result(method, found, explained=question.value, **settings)
     parts = {part.name: getattr(plain, part.name) for part in fields(plain)}
@@ -131,8 +132,8 @@ def propagate_blocks(
     rule: RuleName | Mapping[str, RuleName] = "epsilon",
     box: tuple[Any, Any] | None = None,
     **options: Any,
-) -> Iterator[tuple[Int[Tensor, " row"], Propagated]]:
-    """Each block of rows, with its relevance at the inputs and its multipliers at `sites`."""
+) -> Iterator[tuple[Points, Propagated]]:
+    """For each block of rows, the activations at `sites`, and what propagation found."""
     agent = question.agent
     named = _weights_by_layer(agent, rule) if isinstance(rule, Mapping) else {}
     by_weight = {weight: rule[name] for name in named for weight in named[name]}  # type: ignore[index]
@@ -148,8 +149,9 @@ def propagate_blocks(
     for rows in question.blocks():
         points = {name: as_float(question.leaves[name][rows]) for name in names}
         zeros = {x: torch.zeros(len(rows), *agent.sites[x], device=agent.device) for x in sites}
+        seen: dict[str, Any] = {}
         block = propagate(
-            partial(_target, question, rows),
+            partial(_target, question, rows, seen),
             points,
             rules,
             offsets=zeros,
@@ -158,7 +160,11 @@ def propagate_blocks(
         for name in named:
             if block.weights_met.isdisjoint(named[name]):
                 raise ValueError(f"rule= names {name!r}, which has no weights that a rule meets.")
-        yield rows, block
+        for site, multipliers in block.multipliers.items():
+            if not multipliers.sum().isfinite():
+                raise DivergedError(f"The relevance at {site!r} is NaN or infinite.")
+        # A masked attention score is infinite, and has no relevance.
+        yield {x: torch.cat([*seen[x].values()]).nan_to_num(torch.nan, 0, 0) for x in sites}, block
 
 
 def embedding_sites(agent: Agent) -> list[str]:
@@ -167,17 +173,21 @@ def embedding_sites(agent: Agent) -> list[str]:
     return [x.name for x in infos if x.kind == "Embedding" or x.name.endswith("hook_embed")]
 
 
-def _target(question: Question, rows: Tensor, points: Points, offsets: Points) -> Tensor:
-    def add(offset: Tensor, activations: Tensor, context: Context) -> Tensor:
-        return activations + offset[context.rows - rows[0]]
+def _target(
+    question: Question, rows: Tensor, seen: dict[str, Any], points: Points, offsets: Points
+) -> Float[Tensor, " row"]:
+    """The target with `offsets` added to their sites, whose activations are left in `seen`."""
 
+    def add(site: str, activations: Tensor, context: Context) -> Tensor:
+        # By first row, as some networks take one at a time, and some steps run twice.
+        seen[site].setdefault(int(context.rows[0]), activations.data)
+        return activations + offsets[site][context.rows - rows[0]]
+
+    seen |= {site: {} for site in offsets}
     agent, probed = question.agent, copy.copy(question)
-    edits = [Edit(site, partial(add, x), carry=not agent.window) for site, x in offsets.items()]
+    edits = [Edit(site, partial(add, site), carry=not agent.window) for site in offsets]
     probed.agent = agent.edited(*edits) if edits else agent
-    output = probed.run(points, rows)
-    if question.target is chosen_lead and output.scores is not None:
-        return _lead(output, output)  # The input is the real one, which spares a second pass.
-    return question.measure(output, rows)
+    return probed.as_it_is(points, rows)
 
 
 def _weights_by_layer(agent: Agent, rule: Mapping[str, str]) -> dict[str, list[int]]:

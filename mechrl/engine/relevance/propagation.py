@@ -128,9 +128,9 @@ def _backward(
     # Passed as grad_outputs, the seed would make torch import sympy, which takes over a second.
     total = (value * seed).sum()
     found = torch.autograd.grad(total, [*leaves, *ends], create_graph=bool(ends), allow_unused=True)
-    # Masked scores are infinite, and have no relevance.
+    # Masked scores are vast or infinite, and have no relevance.
     terms = [
-        (-1) ** (at + 1) * (g * x.detach().nan_to_num(0, 0, 0)).sum()
+        (-1) ** (at + 1) * (g * x.detach().where(g != 0, 0.0)).sum()
         for at, (x, g) in enumerate(zip(ends, found[len(leaves) :], strict=True))
         if g is not None
     ]
@@ -154,7 +154,7 @@ class _UnderRules(TorchFunctionMode):
         kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
         if full_name == "__get__":
             full_name = func.__self__.__name__
-            if full_name not in ("T", "mT", "data"):
+            if full_name not in ("T", "mT"):
                 return func(*args)
         name = _AUGMENTED.get(full_name) or full_name.strip("_")
         if name in METADATA and name not in RULES:
@@ -162,7 +162,7 @@ class _UnderRules(TorchFunctionMode):
         tensors = tensors_in((args, kwargs))
         if all(self.operations.kind(x) is Kind.CONSTANT for x in tensors):
             return func(*args, **kwargs)
-        if name in ("detach", "data"):
+        if name == "detach":
             return args[0]
         writes = full_name in (f"{name}_", "__setitem__", *_AUGMENTED) or kwargs.get("inplace")
         call = Call(name, _FASTER.get(func, func), args, kwargs, tensors)
