@@ -20,7 +20,7 @@ from benchmarks.timing import describe_machine, timed
 from mechrl import teams
 
 OBS, ACTIONS, SAMPLES, REFERENCE_SAMPLES = 18, 5, 8, 512
-CHECKED, SHAPIQ_STATES, CAPTUM_TRIAL = 100, 10, 8
+CHECKED, SHAPIQ_STATES, CAPTUM_TRIAL, REPEATS = 100, 10, 64, 100
 
 
 class Job:
@@ -85,7 +85,7 @@ def captum_seconds(job, error):
     batchings = sorted({1, min(4, job.teammates), job.teammates})
     if not error:
         runs = [
-            timed(lambda k=k: job.captum(ShapleyValues, perturbations_per_eval=k), repeats=20)
+            timed(lambda k=k: job.captum(ShapleyValues, perturbations_per_eval=k), repeats=REPEATS)
             for k in batchings
         ]
         return min(seconds for _, seconds in runs), job.error(runs[0][0])
@@ -93,8 +93,8 @@ def captum_seconds(job, error):
     def sampled(samples, rows=None, k=1):
         return job.captum(ShapleyValueSampling, rows, n_samples=samples, perturbations_per_eval=k)
 
-    trial = job.error(sampled(8 * CAPTUM_TRIAL, CHECKED))
-    needed = math.ceil(8 * CAPTUM_TRIAL * (trial / error) ** 2)
+    trial = job.error(sampled(CAPTUM_TRIAL, CHECKED))
+    needed = math.ceil(CAPTUM_TRIAL * (trial / error) ** 2)
     best = min(batchings, key=lambda k: timed(lambda: sampled(2, k=k), repeats=2)[1])
     values, seconds = timed(lambda: sampled(needed, k=best))
     return seconds, job.error(values)
@@ -117,24 +117,26 @@ def shapiq_seconds(job, found):
         budget = min(budget * 3 // 2, 2**players)
 
 
+def compare(job, label, **options):
+    found, seconds = timed(lambda: job.ours(**options), repeats=REPEATS if job.teammates < 6 else 5)
+    error = job.error(found) if options or job.teammates > 10 else 0
+    print(f"  mechrl {seconds:8.4f} s          error {error:.3f}  {label}")
+    peers = {"shapiq": shapiq_seconds(job, found)}
+    if error or job.teammates < 6:  # Captum's exact values go through every order of the teammates.
+        peers["Captum"] = captum_seconds(job, error)
+    for name, (peer, reached) in peers.items():
+        print(f"  {name} {peer:8.4f} s {peer / seconds:7.1f}x error {reached:.3f}")
+
+
 def main(states=1000, hidden=64, *sizes):
     describe_machine()
     warnings.simplefilter("ignore")
     for teammates in sizes or (3, 8, 32):
         job = Job(states, teammates, hidden)
-        is_exact = teammates < 6
-        options = {"method": "exact"} if is_exact else {"method": "sampled", "samples": SAMPLES}
-        found, seconds = timed(lambda j=job, o=options: j.ours(**o), repeats=20 if is_exact else 3)
-        error = 0 if is_exact else job.error(found)
         print(f"{teammates} teammates, {states:,} states, {hidden} units")
-        print(f"  mechrl {seconds:8.4f} s          error {error:.3f}")
-        for name, (peer, reached) in (
-            ("Captum", captum_seconds(job, error)),
-            ("shapiq", shapiq_seconds(job, found)),
-        ):
-            print(f"  {name} {peer:8.4f} s {peer / seconds:7.1f}x error {reached:.3f}")
-        if not is_exact and teammates <= 10:
-            print(f"  mechrl {timed(lambda j=job: j.ours(), repeats=3)[1]:8.4f} s for exact values")
+        compare(job, "by default")
+        if teammates >= 6:
+            compare(job, f"with {SAMPLES} samples", method="sampled", samples=SAMPLES)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ first linear layer that mixes players is a sum of one term for each. A coalition
 these, so the wide first layer, which is most of the work in a large team, is never run for it.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from mechrl.core import tree
 from mechrl.core.inputs import Inputs
 from mechrl.core.network import Network
 from mechrl.core.output import Output
+from mechrl.engine import kernels
 from mechrl.engine.capture import capture
 from mechrl.engine.coalitions import Game, Present, Worths
 from mechrl.engine.fusion import faster_nodes
@@ -107,8 +109,7 @@ class _FromTerms:
         self.rows = min(
             max(ENTRIES_IN_CACHE // max(cut.widths([*cut.after, *cut.sums])), 256), 4096
         )
-        nodes = faster_nodes(graph, cut.after, graph.output_nodes, {})
-        self.nodes = {index: nodes.get(index, graph.nodes[index]) for index in cut.after}
+        self.nodes = _for_many_chunks(cut)
         # What nobody owns has no rows from the reference, and those that stand in are never read.
         padding = torch.arange(game.pooled, device=game.device) % game.states
         leaves = [x if len(x) == game.pooled else x[padding] for x in game.pool.values()]
@@ -165,6 +166,24 @@ class _FromTerms:
         for index, node in self.nodes.items():
             values[index] = node.run(values, present.shape[:2].numel())
         return values[self.cut.graph.output_nodes[0]].view(present.shape[:2])
+
+
+def _for_many_chunks(cut: Cut) -> dict[int, Node]:
+    """The nodes after the cut, with weights laid out once and ReLUs that overwrite a spent sum."""
+    graph = cut.graph
+    nodes = {index: graph.nodes[index] for index in cut.after}
+    nodes |= faster_nodes(graph, cut.after, graph.output_nodes, {})
+    uses = Counter(read for node in nodes.values() for read in node.reads)
+    for index, node in nodes.items():
+        if node.name == "relu" and node.reads[0] in cut.sums and uses[node.reads[0]] == 1:
+            nodes[index] = replace(node, fn=torch.relu_, args=node.args[:1], kwargs={})
+        elif node.fn is kernels.linear and len(node.reads) == 1 and _inputs_per_output(node):
+            weight, bias = (*node.args[1:], None)[:2]
+            if weight.ndim == 2 and len(weight) > 1 and not node.kwargs:
+                nodes[index] = replace(
+                    node, fn=kernels.linear_with(weight, bias), args=node.args[:1]
+                )
+    return nodes
 
 
 def _sort_nodes(graph: Graph, masks: Masks) -> tuple[dict[int, int | Tensor], list[int]]:

@@ -170,7 +170,7 @@ def _like(name: str, given: Any, leaf: Tensor, what: str) -> Tensor:
             f"In {what}=, {name} has shape {tuple(rows.shape)}, but its rows need the shape "
             f"{tuple(leaf.shape[1:])}."
         )
-    if not torch.equal(rows.to(leaf.dtype).to(rows.dtype), rows) and not leaf.is_floating_point():
+    if not leaf.is_floating_point() and not torch.equal(rows.to(leaf.dtype).to(rows.dtype), rows):
         raise ValueError(f"{name} holds whole numbers, and {what}= has fractions there.")
     return rows.to(leaf.dtype)
 

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import altair as alt
 import numpy as np
@@ -30,7 +30,7 @@ def colours(names: Sequence[str], field: str = "teammate", legend: bool = True) 
     return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None) if legend else None)
 
 
-def bars(frame: pd.DataFrame, columns: Sequence[str], title: str) -> alt.LayerChart:
+def bars(frame: pd.DataFrame, columns: Sequence[str], title: str) -> Any:
     """A bar for each teammate. `columns` names the value and the ends of its interval."""
     value, low, high = columns
     rows = alt.Chart(frame).encode(alt.Y("teammate:N", title=None, sort=None))
@@ -78,7 +78,7 @@ def interaction_chart(found: "InteractionMap") -> alt.TopLevelMixin:
     return both.resolve_scale(color="independent").configure_view(stroke=None)
 
 
-def _graph(found: "InteractionMap") -> alt.LayerChart:
+def _graph(found: "InteractionMap") -> Any:
     names, strength = list(found.names), found.strength.numpy()
     angles = (np.arange(len(names)) - 0.5 * (len(names) % 2 == 0)) * 2 * np.pi / len(names)
     x, y = np.sin(angles), np.cos(angles)

@@ -143,15 +143,15 @@ def _averaged(
 ) -> Split:
     blocks, by_draw = [], torch.zeros((), dtype=torch.double)
     for game, shares in solved:
-        values, errors, full, empty = map(
-            game.by_draw, (shares.values, shares.errors, shares.full, shares.empty)
-        )
-        errors = errors.square().sum(1).sqrt() / game.draws
-        blocks.append((values.mean(1), full.mean(1), empty.mean(1), errors))
-        by_draw = by_draw + values.sum(0)
+        columns = [shares.values, shares.full, shares.empty, shares.errors]
+        if game.draws > 1:
+            values, full, empty, errors = map(game.by_draw, columns)
+            columns = [values.mean(1), full.mean(1), empty.mean(1), errors.norm(dim=1) / game.draws]
+            by_draw = by_draw + values.sum(0)
+        blocks.append(columns)
     values, value, baseline_value, errors = map(torch.cat, zip(*blocks, strict=True))
     luck = None
-    if reference.is_sample:
+    if reference.is_sample:  # One draw shows no spread, and this is then NaN.
         deviations = (by_draw - by_draw.mean(0)) / len(values)
         luck = (deviations.square().mean(0) / (reference.draws - 1)).sqrt()
     return Split(values, value, baseline_value, errors, luck=luck)

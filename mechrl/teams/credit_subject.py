@@ -1,5 +1,6 @@
 """What is to be explained: a critic as a function of named tensors, and the states in question."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ class Subject:
                 f"The critic must return one value for each of the {rows} rows, but returned {got}. "
                 "If it gives one for each teammate, pick one or take their mean."
             )
-        return found.reshape(rows)
+        return found.reshape(rows) if found.is_floating_point() else found.reshape(rows).float()
 
     def value(self, leaves: Leaves) -> Float[Tensor, " batch"]:
         return self.run({name: leaf.clone() for name, leaf in leaves.items()})
@@ -75,9 +76,11 @@ class Subject:
 
     def require_repeatable(self, values: Float[Tensor, " batch"]) -> None:
         """`values` came from large batches, and must come again from a small one."""
-        again = self.value(tree.take(self.point, slice(2))).cpu().double()
-        tolerance = max(1e-3, 4 * torch.finfo(values.dtype).eps) * float(values.abs().max())
-        if (again - values[:2]).abs().max() > tolerance + 1e-6:
+        again = self.run(
+            {name: x.narrow_copy(0, 0, min(len(x), 2)) for name, x in self.point.items()}
+        )
+        tolerance = max(1e-3, 4 * torch.finfo(again.dtype).eps) * float(values.abs().max()) + 1e-6
+        if math.dist(again.tolist(), values[:2].tolist()) > tolerance:
             raise ValueError(
                 "The critic gives different values for the same state, so credit could not be told "
                 "from noise. It may use dropout or batch statistics: call .eval() on its modules."

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from mechrl.core import tree
 from mechrl.engine import kernels
 from mechrl.engine.coalitions import Present, Worths
 from mechrl.teams.credit_baselines import Reference
@@ -30,25 +31,41 @@ class CriticGame:
         self.pool = {name: leaf[states] for name, leaf in subject.point.items()}
         first = next(iter(self.pool.values()))
         self.states, self.device = len(first), first.device
-        picks = reference.picks[states] if len(reference.picks) > 1 else reference.picks
-        used, picks = picks.to(self.device).unique(return_inverse=True)
-        for name in masks.owned:
-            self.pool[name] = torch.cat([self.pool[name], reference.leaves[name][used]])
-        self.pooled = self.states + len(used)
-        self.own = torch.arange(self.states, device=self.device).repeat_interleave(self.draws)
-        self.other = self.states + picks.expand(self.states, -1).flatten()
+        others, picks = {name: reference.leaves[name] for name in masks.owned}, reference.picks
+        if len(picks) > 1:
+            used, picks = picks[states].unique(return_inverse=True)
+            others = tree.take(others, used)
+        self.pool |= {name: torch.cat([self.pool[name], x]) for name, x in others.items()}
+        self.pooled = self.states + len(next(iter(others.values())))
+        own = torch.arange(self.states, device=self.device)[:, None]
+        pairs = torch.broadcast_tensors(own, self.states + picks.to(self.device))
+        self.own, self.other = (each.flatten() for each in pairs)
         groups = masks.players // len(subject.keys)
         self.dead = None if subject.dead is None else subject.dead[states].repeat(1, groups)
-        entries = sum(leaf[0].numel() for leaf in self.pool.values())
+        # With one baseline and nothing held, the empty coalition is the same in every game.
+        holds = any(isinstance(x, Tensor) or x == masks.players for x in masks.owners.values())
+        self._has_one_empty = picks.numel() == 1 and self.dead is None and not holds
+        entries = sum(leaf.shape[1:].numel() for leaf in self.pool.values())
         self.rows = min(max(ENTRIES_AT_ONCE // entries, 2), MOST_ROWS)
 
     def __len__(self) -> int:
         return len(self.own)
 
     def __call__(self, pairs: slice, present: Present) -> Worths:
-        inputs = self.inputs(pairs, present)
+        count = pairs.stop - pairs.start
+        if (
+            not (self._has_one_empty and len(present) == 1 < present.shape[1])
+            or present[0, 0].any()
+        ):
+            return self._run(self.inputs(pairs, present)).view(count, -1)
+        rest = self._sources_of(pairs, present[:, 1:])
+        empty = self.sources(self.own[:1], self.other[:1], present[:, :1].to(self.device))
+        found = self._run(self._gathered(torch.cat([empty, rest], dim=1)))
+        return torch.cat([found[:1].expand(count, 1), found[1:].view(count, -1)], dim=1)
+
+    def _run(self, inputs: Leaves) -> Float[Tensor, " row"]:
         with _FasterLinear():
-            return self.subject.run(inputs).view(-1, present.shape[1])
+            return self.subject.run(inputs)
 
     def presence(self, pairs: slice, present: Present) -> Bool[Tensor, "pair coalition player"]:
         """The dead keep their own entries in every coalition, which gives them no credit."""
@@ -58,15 +75,20 @@ class CriticGame:
 
     def inputs(self, pairs: slice, present: Present) -> Leaves:
         """A fresh row for each coalition of each pair."""
-        own, other, present = self.own[pairs], self.other[pairs], self.presence(pairs, present)
-        sources, found = self.sources(own, other, present), {}
+        return self._gathered(self._sources_of(pairs, present))
+
+    def _sources_of(self, pairs: slice, present: Present) -> Int[Tensor, "player+1 row"]:
+        return self.sources(self.own[pairs], self.other[pairs], self.presence(pairs, present))
+
+    def _gathered(self, sources: Int[Tensor, "player+1 row"]) -> Leaves:
+        found = {}
         for name, owner in self.masks.owners.items():
             pool = self.pool[name]
             if isinstance(owner, int):  # Copying whole rows is several times faster than `where`.
                 found[name] = pool.index_select(0, sources[owner])
-            else:
-                mask = self.masks.kept(name, self.states > sources.T).unflatten(0, (len(own), -1))
-                found[name] = torch.where(mask, pool[own, None], pool[other, None]).flatten(0, 1)
+            else:  # The reference's rows come last in the pool, so the highest is the pair's other.
+                kept = self.masks.kept(name, self.states > sources.T)
+                found[name] = torch.where(kept, pool[sources[-1]], pool[sources.amax(0)])
         return found
 
     def sources(

@@ -131,21 +131,19 @@ def _by_window(
         episodes = getattr(obs, "episode", torch.zeros_like(spans[0]))
         starts = getattr(obs, "step", spans[0]) // window * window
         places, which = torch.stack([episodes, starts], 1).unique(dim=0, return_inverse=True)
-        spans, (episode, step) = (
-            which.argsort(stable=True).split(which.bincount().tolist()),
-            places.T,
-        )  # type: ignore[assignment]
-    thinned = (
-        rows[torch.linspace(0, len(rows) - 1, min(len(rows), MOST_STATES)).long()] for rows in spans
-    )
-    labels, scores = zip(
-        *(cluster(features[rows].cpu().double(), count) for rows in thinned), strict=True
-    )
+        spans = list(which.argsort(stable=True).split(which.bincount().tolist()))
+        episode, step = places.T
+    found = [cluster(features[_thinned(rows)].cpu().double(), count) for rows in spans]
+    labels, scores = zip(*found, strict=True)
     numbered = [[list(dict.fromkeys(each)).index(x) for x in each] for each in labels]
     settings = {"method": method, "count": count, "window": window}
     return Subteams(
         names, torch.tensor(numbered), torch.tensor(scores), episode, step, settings=settings
     )
+
+
+def _thinned(rows: Int[Tensor, " row"]) -> Int[Tensor, " kept"]:
+    return rows[torch.linspace(0, len(rows) - 1, min(len(rows), MOST_STATES)).long()]
 
 
 def _factorised(weights: Tensor, count: int | None) -> tuple[list[int], float]:

@@ -14,7 +14,7 @@ from mechrl.core.errors import NotApplicableError, require_positive
 from mechrl.core.output import Output
 from mechrl.engine import coalitions
 from mechrl.rollouts.branching import Brancher, LocalPool, Saved
-from mechrl.rollouts.environments import EnvSource, env_name
+from mechrl.rollouts.environments import EnvPool, EnvSource, env_name
 from mechrl.rollouts.evaluation import play_out, play_settings
 from mechrl.rollouts.play import Episode, Tick, progress_bar
 from mechrl.rollouts.rollout import Rollout
@@ -66,21 +66,22 @@ def return_shares(
     with LocalPool(team, env, ENVS_AT_ONCE) as pool:
         game = _Returns(_Benching(stand_in, pool, seed), max_steps, progress)
         shares = coalitions.shapley(game, episodes, len(names), **options)
-        pairs = (
-            coalitions.interactions(game, episodes, len(names), **options) if interactions else None
-        )
+        solve = coalitions.interactions
+        pairs = solve(game, episodes, len(names), **options).values if interactions else None
         settings = play_settings(team, pool, seed, None, max_steps)
     settings |= {"method": "sampled" if is_sampled else "exact", "of": "the return"}
     settings |= {"baseline": stand_in.name, "episodes_seed": seed, "cut": game.cut}
     ids, named = torch.arange(episodes), settings | {"method": "Shapley interaction in the return"}
+    by_pair = None
+    if pairs is not None:
+        by_pair = InteractionMap(list(names), pairs.float(), ids, settings=named)
     return Credit(
         list(names),
         *(x.float() for x in (shares.values, shares.full, shares.empty)),
         errors=shares.errors.float(),
         samples=shares.samples,
         episode=ids,
-        interactions=pairs
-        and InteractionMap(list(names), pairs.values.float(), ids, settings=named),
+        interactions=by_pair,
         settings=settings,
     )
 
@@ -125,14 +126,14 @@ def importance(
     settings |= {"method": "importance", "of": rewards, "baseline": stand_in.name}
     settings |= {"episodes_seed": seed, "horizon": horizon, "discount": discount}
     values, intact = (totals[:, :1] - totals[:, 1:]).float(), totals[:, 0].float()
-    place = {"episode": rollout.episode, "step": rollout.step}
+    place: dict[str, Any] = {"episode": rollout.episode, "step": rollout.step}
     return Credit(list(names), values, intact, errors=values * 0, **place, settings=settings)
 
 
 class _Benching(Brancher):
     """A player that overrules the teammates in `absent`, which goes by an episode's index."""
 
-    def __init__(self, stand_in: StandIn, pool: LocalPool, seed: int) -> None:
+    def __init__(self, stand_in: StandIn, pool: EnvPool, seed: int) -> None:
         super().__init__(stand_in.team, pool, seed, self._act)
         self.stand_in = stand_in
         self.absent: Bool[Tensor, "episode teammate"] | None = None
@@ -217,7 +218,8 @@ def _moments(player: _Benching, rows: Rollout) -> Iterator[tuple[list[int], list
     whole, wanted = rows.whole, _rows_by_place(rows)
     recorded, last = _rows_by_place(whole), dict(sorted(wanted))
     for indices in rows.episode.unique().split(player.pool.size):
-        playing, found = [player.start(index) for index in indices.tolist()], {}
+        playing = [player.start(index) for index in indices.tolist()]
+        found: dict[int, Saved] = {}
         while playing:
             places = [(episode.index, episode.step) for episode in playing]
             for episode, place in zip(playing, places, strict=True):
