@@ -36,8 +36,11 @@ def frequency_chart(found: "Reconstruction") -> alt.TopLevelMixin:
 
 
 def fidelity_chart(found: "Fidelity") -> alt.TopLevelMixin:
-    names = [f"{arm} (NaN in {n})" if n else arm for arm, n in found.diverged.items()]
-    returns = samples_chart(dict(zip(names, found.returns, strict=True)), "Return", found.cut)
+    returns: Any = samples_chart(
+        dict(zip(found.arms, found.returns, strict=True)), "Return", found.cut
+    )
+    if lost := [f"{arm}: NaN in {n} episodes" for arm, n in found.diverged.items() if n]:
+        returns = returns.properties(title=alt.Title(lost, fontSize=12))
     charts: list[Any] = [returns, frequency_chart(found.reconstruction)]
     return alt.vconcat(*charts)
 

@@ -104,7 +104,8 @@ def score(
         target: With a tensor and a transcoder, the activations that it should predict.
         agent: By default, the rollout's.
     """
-    data = Samples.read_by(sae, activations, target).unseen_by(sae)
+    data = Samples.read_by(sae, activations, target)
+    data = data.unseen_by(sae) if isinstance(activations, Rollout) else data
     rollout, each = data.rollout, data.source.positions.numel()
     mean, _ = mean_and_spread(x.y.view(-1, each, x.y.shape[1]) for _, x in data.in_order())
     firings, by_step = torch.zeros(len(sae), dtype=torch.long), []

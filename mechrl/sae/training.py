@@ -69,6 +69,7 @@ def train(
         device: By default the tensor's, or that of the rollout's agent.
     """
     require_positive(features=features, k=k, samples=samples, batch_size=batch_size)
+    require_kind(kind)
     _check(kind, precision, held_out, learning_rate, penalty, seed)
     data = Samples.of(activations, site, target, read)
     if isinstance(activations, Rollout) and held_out:
@@ -195,11 +196,14 @@ def _device_of(activations: Any) -> torch.device | str:
     return getattr(holder, "device", "cpu")
 
 
+def require_kind(kind: str) -> None:
+    if kind not in get_args(Kind):
+        raise UnknownNameError("kind of dictionary", kind, get_args(Kind))
+
+
 def _check(
     kind: str, precision: str, held_out: float, rate: float, penalty: float | None, seed: int
 ) -> None:
-    if kind not in get_args(Kind):
-        raise UnknownNameError("kind of dictionary", kind, get_args(Kind))
     if precision not in get_args(Precision):
         raise UnknownNameError("precision", precision, get_args(Precision))
     if not 0 <= held_out < 1:
