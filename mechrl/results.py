@@ -26,7 +26,13 @@ MODULES = (
     "saliency",
     "shapley",
     "steering",
-    "teams",
+    "teams.alignment",
+    "teams.communication",
+    "teams.credit",
+    "teams.credit_agreement",
+    "teams.shared_strategies",
+    "teams.subteams",
+    "teams.swarm",
 )
 
 

@@ -52,8 +52,9 @@ def assert_is_a_whole_offline_report(page):
         "Which channels drive its actions",
         "What steering does",
     } <= {*headings}
-    assert page.count("<svg") == 5
+    assert page.count("<svg") == 6
     timeline = timeline_data(page)
+    assert len(timeline["views"]) == 3
     assert len(timeline["always"]["pictures"][0][1]) == timeline["steps"] > 5
     assert page.count("data:image/gif") == 1
     assert not re.search(

@@ -15,7 +15,7 @@ def snippets(page):
 def runs_on_its_own(page):
     """Other pages start from the reader's own network or files."""
     first = next(iter(snippets(page)), "")
-    return "import mechrl" in first and re.search(r'mechrl\.load\("(pong|memory-|maze)', first)
+    return "import mechrl" in first and re.search(r'mechrl\.load\("(pong|memory-|maze|spread|speaker|gridworld|mastermind)', first)
 
 
 PAGES = sorted(filter(runs_on_its_own, [ROOT / "README.md", *ROOT.glob("docs/*.md")]))
@@ -27,7 +27,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     names = {}
     for snippet in snippets(page):
         exec(compile(snippet, page.name, "exec"), names)
-    assert "agent" in names
+    assert names.keys() & {"agent", "team"}
 
 
 def test_links_between_pages_lead_somewhere():

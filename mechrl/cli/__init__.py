@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from mechrl.cli import circuit, patch, probe, report, steer
+from mechrl.cli import circuit, credit, patch, probe, report, sae, saliency, steer
 
 app = typer.Typer(
     help="Mechanistic interpretability for policy networks.",
@@ -19,6 +19,9 @@ app.command()(probe.probe)
 app.command()(patch.patch)
 app.command()(circuit.circuit)
 app.command()(steer.steer)
+app.command()(sae.sae)
+app.command()(saliency.saliency)
+app.command()(credit.credit)
 
 
 def main() -> None:

@@ -7,11 +7,12 @@ from importlib.metadata import version
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import DivergedError, NotApplicableError
-from mechrl.report import panels
+from mechrl.report import features, maps, panels, team
 from mechrl.report.page import Report
 from mechrl.report.study import Budget, Study
 from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.rollout import Rollout
+from mechrl.teams import Team
 
 # Later analyses build on what earlier ones found.
 QUICK = {
@@ -20,12 +21,14 @@ QUICK = {
     "Probes": Study.probe,
     "Patching": Study.patch,
     "Steering": Study.steer,
+    "Saliency": maps.ranked_maps,
 }
 SLOW = {
     "Erasure": Study.erase,
     "Lens": Study.lens,
     "State map": Study.map_states,
     "Circuit": Study.find_circuit,
+    "Sparse autoencoder": features.dictionary,
 }
 
 # An observation with more entries than this is taken for a picture, which is slow to make and read.
@@ -46,7 +49,7 @@ def analyse(
     full: bool = False,
     announce: Callable[[str], None] = lambda _: None,
 ) -> Report:
-    """Probe, patch and steer an agent, and check the last two by playing.
+    """Probe, patch, steer and explain an agent, or share out a team's credit, and check by playing.
 
     Args:
         steps, episodes, max_steps: How many steps to record, how many episodes to play for each
@@ -58,7 +61,8 @@ def analyse(
     budget = _budget(agent, steps=steps, episodes=episodes, max_steps=max_steps)
     announce("Recording")
     study = Study(agent, env, budget, site and agent.sites.info(site).name, concept, seed)
-    for name, analysis in (QUICK | SLOW if full else QUICK).items():
+    quick, slow = (team.QUICK, team.SLOW) if isinstance(agent, Team) else (QUICK, SLOW)
+    for name, analysis in (quick | slow if full else quick).items():
         announce(name)
         try:
             for panel in analysis(study):
@@ -66,7 +70,7 @@ def analyse(
         except (NotApplicableError, DivergedError) as error:
             study.skipped[name] = str(error)
     if not full:
-        study.skipped[", ".join(SLOW)] = "These are slow, and --full adds them."
+        study.skipped[", ".join(slow)] = "These are slow, and --full adds them."
     env_id = study.rollout.settings["env"]
     title = f"An agent in {env_id}" if agent.name == env_id else f"{agent.name} in {env_id}"
     notes = panels.notes(study.panels, budget.max_steps)
@@ -78,6 +82,7 @@ def analyse(
 def _budget(agent: Agent, **chosen: int | None) -> Budget:
     entries = sum(leaf.numel() for leaf in tree.leaves(agent.network.example.obs))
     usual = FOR_PICTURES if entries > LARGEST_VECTOR else FOR_VECTORS
+    usual = team.BUDGET if isinstance(agent, Team) else usual
     return replace(usual, **{name: value for name, value in chosen.items() if value is not None})
 
 

@@ -122,6 +122,7 @@
   }
 
   scrubber.max = last;
+  scrubber.value = data.bookmarks[0]?.[1] ?? 0; // At the first step, nothing has happened yet.
   scrubber.oninput = () => show(scrubber.valueAsNumber);
   scrubber.onchange = () => go(scrubber.valueAsNumber);
   byId("play").onclick = togglePlay;
