@@ -1,23 +1,8 @@
 """Shapley explanations of behaviour, outcome and prediction."""
 
-from mechrl.shapley.direct import exact, sampled
-from mechrl.shapley.experience import NeverEndsError
-from mechrl.shapley.explainer import Explainer
-from mechrl.shapley.explanation import Explanation, HeldOutCheck
-from mechrl.shapley.fitting import fit
-from mechrl.shapley.front import explain
-from mechrl.shapley.model import steady_state
-from mechrl.shapley.population import SteadyState
+import lazy_loader
 
-__all__ = [
-    "Explainer",
-    "Explanation",
-    "HeldOutCheck",
-    "NeverEndsError",
-    "SteadyState",
-    "exact",
-    "explain",
-    "fit",
-    "sampled",
-    "steady_state",
-]
+# Saved kinds must be known to `load_result`. The rest is lazy, since `Tracker` needs SB3.
+from mechrl.shapley import explainer  # noqa: F401
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

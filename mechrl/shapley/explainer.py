@@ -16,7 +16,7 @@ from mechrl.shapley.conditional import episodes_or_stretches
 from mechrl.shapley.direct import sampled_in
 from mechrl.shapley.explanation import Explanation, HeldOutCheck, explanation
 from mechrl.shapley.features import FeatureGroups
-from mechrl.shapley.learners import ShapleyModel, efficient
+from mechrl.shapley.learners import ShapleyModel
 from mechrl.shapley.population import Population
 from mechrl.shapley.subject import Rows, Subject
 
@@ -65,6 +65,7 @@ class Explainer(Stored):
             )
         return self.explain(subject, subject.read(states))
 
+    @torch.no_grad()
     def explain(self, subject: Subject, rows: Rows) -> Explanation:
         shape = (len(rows), len(self.features), len(self.model.centre))
         require_memory(8 * shape[0] * shape[1] * shape[2], "This result", "Explain fewer states.")
@@ -73,14 +74,13 @@ class Explainer(Stored):
         actual = None if subject.kind == "outcome" else subject.quantity(rows.source)
         model = replace(self.model, network=self.model.network.copy(subject.agent.device))
         for block in torch.arange(len(rows)).split(ROWS_AT_ONCE):
-            found, worths = model(x[block])
+            raw, own = model.raw(x[block])
+            worths = model.ends(own).double()
             if actual is not None:
                 worths[:, 1] = subject.restrict(self.mean.expand(len(block), -1), rows.keys[block])
             if actual is not None and subject.complete:
                 worths[:, 0] = actual[block]
-            values[block[:, None], model.layout.live] = efficient(
-                found, worths[:, 0] - worths[:, 1]
-            )
+            values[block[:, None], model.layout.live] = model.values(raw.double(), worths)
             ends[block] = worths
         relies_on = list(self.settings["relies_on"])
         if outside := int(((x < self.bounds[0]) | (x > self.bounds[1])).any(1).sum()):

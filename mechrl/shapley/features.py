@@ -58,6 +58,12 @@ class FeatureGroups(Stored):
         return x.new_full((len(x), len(self)), torch.nan).index_copy_(1, owner[alone], x[:, alone])
 
 
+def is_picture(agent: Agent) -> bool:
+    """Whether the observation is a picture with too many entries for each to be a feature."""
+    leaves = tree.leaves(agent.network.example.obs)
+    return sum(map(torch.numel, leaves)) > MOST_FEATURES and any(leaf.ndim > 2 for leaf in leaves)
+
+
 def flatten(obs: Tree) -> Float[Tensor, "row entry"]:
     x = torch.cat(
         [leaf.detach().cpu().reshape(len(leaf), -1).float() for leaf in tree.leaves(obs)], 1
@@ -105,12 +111,17 @@ def find_features(
     return FeatureGroups(tuple(names), torch.arange(count), (), actions, board)
 
 
+def action_names(agent: Agent, states: Any, env: EnvSource) -> tuple[str, ...]:
+    return _offered_names(agent, states, env)[1]
+
+
 def _offered_names(agent: Agent, states: Any, env: EnvSource) -> tuple[tuple[Any, ...], ...]:
     """The names of the features and of the actions, and the board's shape; any may be empty."""
-    name = getattr(states, "settings", {}).get("obs_of") or agent.env
-    name = name if isinstance(name, str) else ""
-    # An id from a checkpoint may not be registered here, and only our own have more to tell.
-    own = None if isinstance(agent.env, str) else agent.env
+    recorded = getattr(states, "settings", {})
+    name = recorded.get("obs_of") or (agent.env if isinstance(agent.env, str) else "")
+    # An id from a checkpoint may not be registered here, unless it has just been played.
+    can_open = not isinstance(agent.env, str) or agent.env == recorded.get("env")
+    own = agent.env if can_open else None
     source = env if env is not None else own or (name if "mechrl/" in name else None)
     if source is None:
         return OBSERVATION_NAMES.get(name.partition("-v")[0], ()), (), ()
@@ -118,7 +129,8 @@ def _offered_names(agent: Agent, states: Any, env: EnvSource) -> tuple[tuple[Any
         world, name = pool.first.unwrapped, plain_name(pool.first)
         usual = OBSERVATION_NAMES.get(name.partition("-v")[0], ())
         known = getattr(world, "feature_names", usual) if name else ()
-        actions = getattr(world, "action_names", ())
+        meanings = getattr(world, "get_action_meanings", tuple)
+        actions = getattr(world, "action_names", None) or meanings()
         return tuple(known), tuple(actions), tuple(getattr(world, "board_shape", ()))
 
 

@@ -54,7 +54,7 @@ def fit(
         weights: How to use that. "trajectory" recovers the agent's steady state. The paper's "none",
             "plain", "normalised" and "clipped" (by `clip`) weight each step by its own ratio.
         updates: For each network. The default is 300 to 4,000, by the number of states.
-        batch_size, width, rate, seed: Of the networks, which have two hidden layers.
+        batch_size, width, rate, seed: Of the networks. The defaults go by the problem's size.
     """
     recipe, options = split_options(options, logged is not None)
     subject = Subject.of(agent, states, kind, **options)

@@ -2,9 +2,12 @@
 
 from typing import Any, Literal, TypeAlias, get_args
 
+import torch
+
 from mechrl.core.agent import Agent
 from mechrl.core.errors import UnknownNameError
 from mechrl.engine.coalitions import CHEAP_PLAYERS, MOST_EXACT_PLAYERS, SAMPLES
+from mechrl.rollouts.rollout import Rollout
 from mechrl.shapley.conditional import REPLICATES
 from mechrl.shapley.direct import exact_in, prepared, require_few_features, sampled_in
 from mechrl.shapley.explanation import Explanation
@@ -50,6 +53,12 @@ def explain(
         if method != "auto" or explained.episode is None:
             raise
     return fit_in(population, recipe).explain(subject, explained)
+
+
+def spread_rows(rollout: Rollout, count: int, seed: int = 0) -> Rollout:
+    """Some rows at random, in their order. Every nth one may keep step with the episodes."""
+    rows = torch.randperm(len(rollout), generator=torch.Generator().manual_seed(seed))[:count]
+    return rollout[torch.isin(torch.arange(len(rollout)), rows)]
 
 
 def cheapest(population: Population, explained: Rows, samples: int | None) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -13,8 +14,11 @@ from mechrl.shapley.network import Adam, Encoding, Perceptron
 from mechrl.shapley.subject import Subject
 
 Coalitions = Bool[Tensor, "row coalition player"]
-# Pairs of a coalition and its complement, for each state in a batch of the Shapley model.
-PAIRS = 4
+# Each state in a batch gets a coalition and its complement for each player, within these limits.
+FEWEST_PAIRS, MOST_PAIRS = 2, 8
+# The gates start slower than the values themselves.
+GATE = 0.3
+WIDEST_SHALLOW = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +39,7 @@ class Layout(Stored):
     def network(
         self, inputs: int, outputs: int, subject: Subject, generator: torch.Generator
     ) -> Perceptron:
-        sizes = [inputs, self.width, self.width, outputs]
+        sizes = [inputs, *[self.width] * (3 if self.width > WIDEST_SHALLOW else 2), outputs]
         return Perceptron.new(sizes, generator, subject.agent.device)
 
 
@@ -47,12 +51,12 @@ def any_coalitions(rows: int, players: int, generator: torch.Generator) -> Coali
 
 def kernel_coalitions(rows: int, players: int, generator: torch.Generator) -> Coalitions:
     """Sizes from the Shapley kernel, and then members at random."""
-    sizes = torch.arange(1, players)
-    drawn = torch.multinomial(
-        1 / (sizes * (players - sizes)), rows * PAIRS, True, generator=generator
-    )
-    uniform = torch.rand(rows, PAIRS, players, generator=generator)
-    return (uniform[..., None] > uniform[..., None, :]).sum(-1) <= drawn.view(rows, PAIRS, 1)
+    sizes, pairs = torch.arange(1, players), min(max(players, FEWEST_PAIRS), MOST_PAIRS)
+    kernel = (1 / (sizes * (players - sizes))).cumsum(0)
+    uniform = torch.rand(rows, pairs, players + 1, generator=generator)
+    last = torch.searchsorted(kernel, uniform[..., :1] * kernel[-1])
+    keys = uniform[..., 1:]
+    return keys <= torch.from_numpy(np.sort(keys.numpy())).gather(2, last)
 
 
 class CharacteristicLearner:
@@ -105,7 +109,11 @@ class CharacteristicLearner:
 
 @dataclass(frozen=True, eq=False)
 class ShapleyModel(Stored):
-    """A network that gives each player's value, and then the worths of everyone and of nobody."""
+    """A network that gives each player's value, and its own guess at the worths of everyone and nobody.
+
+    A value is a learned share of the gap between those two, plus a learned remainder. The share spares
+    the network from memorising the agent's output.
+    """
 
     layout: Layout
     network: Perceptron
@@ -113,22 +121,23 @@ class ShapleyModel(Stored):
     scale: Float[Tensor, "2"]
 
     def raw(
-        self, x: Tensor
-    ) -> tuple[Float[Tensor, "row player value"], Float[Tensor, "row 2 value"]]:
-        """The values in units of the first scale, and the two worths in units of the second."""
-        found = self.network(self.layout.encoding(x)).unflatten(1, (-1, len(self.centre)))
-        return found[:, :-2], found[:, -2:]
+        self, x: Float[Tensor, "row entry"]
+    ) -> tuple[Float[Tensor, "row player 1+value"], Float[Tensor, "row 2 value"]]:
+        """The shares with the remainders, and the two worths in units of the second scale."""
+        found, values = self.network(self.layout.encoding(x)), len(self.centre)
+        parts, ends = found.split([found.shape[1] - 2 * values, 2 * values], dim=1)
+        return parts.unflatten(1, (-1, 1 + values)), ends.unflatten(1, (2, values))
 
-    @torch.no_grad()
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The values before the efficiency correction, and the two worths."""
-        values, ends = self.raw(x)
-        return (self.scale[0] * values).double(), (self.centre + self.scale[1] * ends).double()
+    def ends(self, raw: Float[Tensor, "row 2 value"]) -> Float[Tensor, "row 2 value"]:
+        return self.centre + self.scale[1] * raw
 
-
-def efficient(values: Float[Tensor, "row player value"], gap: Float[Tensor, "row value"]) -> Tensor:
-    """The nearest values that add up to `gap`."""
-    return values + ((gap - values.sum(1)) / values.shape[1])[:, None]
+    def values(
+        self, raw: Float[Tensor, "row player 1+value"], ends: Float[Tensor, "row 2 value"]
+    ) -> Float[Tensor, "row player value"]:
+        """With the efficiency correction: the nearest values that add up to the gap."""
+        gap, (shares, rest) = ends[:, :1] - ends[:, 1:], raw.split([1, len(self.centre)], dim=2)
+        values = (self.scale[0] * rest).addcmul(shares, gap, value=GATE)
+        return values + (gap - values.sum(1, keepdim=True)) / values.shape[1]
 
 
 class ShapleyLearner:
@@ -141,7 +150,7 @@ class ShapleyLearner:
 
     def __init__(self, subject: Subject, layout: Layout, generator: torch.Generator) -> None:
         values = 1 if subject.kind == "outcome" else subject.width
-        outputs = (len(layout.live) + 2) * values
+        outputs = len(layout.live) * (1 + values) + 2 * values
         network = layout.network(len(layout.encoding), outputs, subject, generator)
         self.model = ShapleyModel(layout, network, torch.zeros(values), torch.ones(2))
         self.optimiser, self.generator = Adam(network), generator
@@ -164,11 +173,11 @@ class ShapleyLearner:
         model, (unit, end_unit) = self.model, self.model.scale.tolist()
         present = kernel_coalitions(len(x), len(model.layout.live), self.generator)
         inside, outside = worths(torch.cat([present, ~present], dim=1)).chunk(2, dim=1)
-        values, own = model.raw(x)
-        leads = (2 * present - 1.0) @ efficient(values, (ends[:, 0] - ends[:, 1]) / unit)
-        loss = functional.mse_loss(leads, (inside - outside) / unit)
+        raw, own = model.raw(x)
+        leads = (2 * present - 1.0) @ model.values(raw, ends)
+        loss = functional.mse_loss(leads, inside - outside) / unit**2
         if self.learns_ends:
-            gap_error = (own[:, 0] - own[:, 1]) * end_unit - (ends[:, 0] - ends[:, 1])
-            loss = loss + functional.mse_loss(own, (ends - model.centre) / end_unit)
-            loss = loss + (gap_error / unit).square().mean()
+            missed = model.ends(own) - ends
+            loss = loss + (missed / end_unit).square().mean()
+            loss = loss + (missed.diff(dim=1) / unit).square().mean()
         self.optimiser.step(loss, rate)

@@ -7,11 +7,11 @@ from itertools import pairwise
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn import functional
 from torch.optim.adam import adam
 
 from mechrl.core.errors import DivergedError
 from mechrl.core.files import Stored
+from mechrl.engine.kernels import linear
 
 # An entry with more distinct values than this is taken for continuous.
 MOST_LEVELS, KNOTS = 16, 9
@@ -80,9 +80,9 @@ class Perceptron(Stored):
         return cls(tuple(each.to(device) for each in parameters))
 
     def __call__(self, x: Float[Tensor, "*row inputs"]) -> Float[Tensor, "*row outputs"]:
-        x = functional.linear(x.to(self.parameters[0].device), *self.parameters[:2])
+        x = linear(x.to(self.parameters[0].device), *self.parameters[:2])
         for weight, bias in zip(self.parameters[2::2], self.parameters[3::2], strict=True):
-            x = functional.linear(x.relu(), weight, bias)
+            x = linear(x.relu(), weight, bias)
         return x.cpu()
 
     def copy(self, device: torch.device | str | None = None) -> "Perceptron":

@@ -36,7 +36,8 @@ States = Int[Tensor, " row"]
 
 # Up to this many states, averaging the matches costs no more than a network's pass.
 MOST_STATES_MATCHED = 3000
-FEW_STATES = 100
+HIGHEST_RATE = 8e-3
+FEW_STATES, CONTINUOUS_UPDATES = 100, 1500
 FEWEST_UPDATES, MOST_UPDATES, WARM_UP, ROWS_AT_ONCE = 300, 4000, 10, 4096
 
 
@@ -49,7 +50,7 @@ class Recipe:
     updates: int | None = None
     batch_size: int | None = None
     width: int | None = None
-    rate: float = 5e-3
+    rate: float | None = None
     steps: int = 20_000
     weights: str = "trajectory"
     clip: float = CLIP
@@ -62,7 +63,7 @@ class Recipe:
         require_positive(
             updates=self.updates, batch_size=self.batch_size, width=self.width, steps=self.steps
         )
-        if not (self.rate > 0 and 0 <= self.clip <= 1):
+        if not ((self.rate is None or self.rate > 0) and 0 <= self.clip <= 1):
             raise ValueError(
                 f"Need rate > 0 and clip from 0 to 1: got {self.rate} and {self.clip}."
             )
@@ -89,13 +90,17 @@ class Training:
         self.method = self._method()
         self.generator = torch.Generator().manual_seed(recipe.seed)
         self.x, self.quantity = population.x.contiguous(), population.quantity.float()
-        usual = 64 if len(population) <= FEW_STATES else 128
+        outputs = len(population.live) * (
+            1 if self.subject.kind == "outcome" else self.subject.width
+        )
+        usual = 64 if len(population) <= FEW_STATES else 128 if outputs <= 128 else 256
         self.batch_size, self.width = recipe.batch_size or usual, recipe.width or usual
+        self.rate = recipe.rate or min(0.7 / self.width, HIGHEST_RATE)
         self.layout = Layout.of(self.subject, self.x, population.live, self.width)
         # Rare states are drawn more often than they occur, and weighted back where that matters.
-        self._tempered = self.shares.sqrt()
-        self._running = self._tempered.cumsum(0)
-        self._loss_weights = (self._tempered * self._running[-1] / self.shares.sum()).float()
+        tempered = self.shares.sqrt()
+        self._running, self._flatter = tempered.cumsum(0), tempered.sqrt().cumsum(0)
+        self._loss_weights = (tempered * self._running[-1] / self.shares.sum()).float()
 
     def _method(self) -> str:
         population, method = self.population, self.recipe.characteristic
@@ -130,21 +135,23 @@ class Training:
     @property
     def updates(self) -> int:
         """For each network. The default grows with the number of states."""
-        usual = int(100 * math.sqrt(len(self.population)))
+        usual = int(120 * math.sqrt(len(self.population)))
+        most = MOST_UPDATES if self.population.repeats else CONTINUOUS_UPDATES
         fewest = FEWEST_UPDATES * (3 if self.subject.kind == "outcome" else 1)
-        return self.recipe.updates or min(max(usual, fewest), MOST_UPDATES)
+        return self.recipe.updates or min(max(usual, fewest), most)
 
     def run(self) -> Iterator[str]:
         """Train, and yield the phase after each update. The rate warms up, then falls to zero."""
         count = self.updates
         for name, update in self.phases.items():
             for done in range(count):
-                update(self.recipe.rate * min((done + 1) / WARM_UP, 1) * (1 - done / count))
+                update(self.rate * min((done + 1) / WARM_UP, 1) * (1 - done / count))
                 yield name
 
-    def draw(self, count: int) -> States:
+    def draw(self, count: int, running: Float[Tensor, " state"] | None = None) -> States:
+        running = self._running if running is None else running
         uniform = 1 - torch.rand(count, generator=self.generator, dtype=torch.double)
-        return torch.searchsorted(self._running, uniform * self._running[-1])
+        return torch.searchsorted(running, uniform * running[-1])
 
     @cached_property
     def characteristic(self) -> CharacteristicLearner:
@@ -238,7 +245,7 @@ class Training:
         return learner
 
     def update_values(self, rate: float) -> None:
-        states = self.draw(self.batch_size)
+        states = self.draw(self.batch_size, self._flatter)
         self.values.update(
             self.x[states], self.ends[states], lambda present: self.worths(states, present), rate
         )

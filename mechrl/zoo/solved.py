@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
 from mechrl.core.errors import UnknownNameError
 from mechrl.core.wrap import wrap_module
@@ -21,6 +20,8 @@ State = tuple[float, ...]
 Transition = tuple[float, State, float, bool]
 TIES = ("first", "uniform")
 TIED_WITHIN = 1e-6
+# A logit whose probability is exactly zero, for an action that is still legal when exploring.
+NEVER = -1000.0
 
 
 class Walk(gym.Env[np.ndarray, Any]):
@@ -68,7 +69,7 @@ class OptimalPlayer(nn.Module):
         best = q >= value[:, None] - TIED_WITHIN
         if self.ties == "first":
             best = functional.one_hot(best.byte().argmax(1), q.shape[1]).bool()
-        return torch.where(best, 0.0, ILLEGAL), value
+        return torch.where(best, 0.0, NEVER), value
 
 
 def player(module: nn.Module, make: Callable[[], Env], **options: Any) -> Agent:

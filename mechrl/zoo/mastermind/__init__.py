@@ -10,11 +10,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
 from mechrl.rollouts.environments import Env
 from mechrl.zoo.mastermind.environment import ENV_ID, UNUSED, Mastermind
-from mechrl.zoo.solved import OptimalPlayer, player
+from mechrl.zoo.solved import NEVER, OptimalPlayer, player
 
 MOST_CODES_SOLVED = 27
 
@@ -52,7 +51,7 @@ class _Consistent(nn.Module):
 
     def forward(self, obs: Float[Tensor, "batch cell"]) -> Float[Tensor, "batch code"]:
         possible = np.stack([self.game.possible(board) for board in obs.detach().numpy()])
-        return torch.where(torch.from_numpy(possible), 0.0, ILLEGAL)
+        return torch.where(torch.from_numpy(possible), 0.0, NEVER)
 
 
 def _solver(game: Mastermind) -> Callable[[Tensor], Tensor]:

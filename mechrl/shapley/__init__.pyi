@@ -1,0 +1,13 @@
+from .continual import Tracker as Tracker
+from .direct import exact as exact
+from .direct import sampled as sampled
+from .experience import NeverEndsError as NeverEndsError
+from .explainer import Explainer as Explainer
+from .explanation import Explanation as Explanation
+from .explanation import HeldOutCheck as HeldOutCheck
+from .fitting import fit as fit
+from .front import explain as explain
+from .front import spread_rows as spread_rows
+from .model import steady_state as steady_state
+from .painting import removal as removal
+from .population import SteadyState as SteadyState
