@@ -120,6 +120,10 @@ class Tuples(TeamEnv):
         super().__init__(game, sees, acts, rules)
 
     def begin(self, seed: int | None, options: Any) -> Turn:
+        if type(self.unwrapped).__name__ == "ForagingEnv":
+            # It spawns nobody where a player last stood, so a seed would not fix the episode.
+            for player in self.unwrapped.players:
+                player.position = None
         obs, info = self.game.reset(seed=seed, options=options)
         return Turn(dict(zip(self.names, obs, strict=True)), self.names, info)
 

@@ -43,7 +43,7 @@ class TorchRLGame(TeamEnv):
     @property
     def unwrapped(self) -> Any:
         """The game inside a wrapper such as PettingZooEnv, where it is of a kind that we know."""
-        inner = getattr(self.game, "_env", None)
+        inner: Any = getattr(self.game, "_env", None)
         return inner.unwrapped if hasattr(inner, "possible_agents") else self
 
     def begin(self, seed: int | None, options: Any) -> Turn:

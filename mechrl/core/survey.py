@@ -96,6 +96,10 @@ def _channel_axis(info: SiteInfo, earlier: Sequence[SiteInfo]) -> int:
         return min(1, last)
     if info.kind.startswith(CHANNELS_LAST_KINDS):
         return last
+    if info.kind == "input":  # A window holds several steps of an observation.
+        steps_of = [x for x in earlier if x.name.startswith("obs") and x.shape == info.shape[1:]]
+        if name.startswith("state") and steps_of and len(info.shape) > 1:
+            return steps_of[0].channel_axis + 1
     same_shape = [other.channel_axis for other in earlier if other.shape == info.shape]
     return same_shape[-1] if same_shape else (0 if len(info.shape) == 3 else last)
 

@@ -154,6 +154,10 @@ def sites_read_by(target: Target | None) -> tuple[str, ...]:
 
 def checked(target: Callable[..., Tensor]) -> Callable[[Output, Context], PerRow]:
     """`target` as a function of both arguments that is sure to return one number per row."""
+    if not callable(target):
+        raise TypeError(
+            f"A target is a function, such as mechrl.targets.value, but got {target!r}."
+        )
     wants_context = wants_second_argument(target)
 
     def measure(output: Output, context: Context) -> PerRow:

@@ -144,6 +144,11 @@ def is_instance(source: Any) -> bool:
     return isinstance(source, gym.Env) or (is_game and not isinstance(source, type))
 
 
+def innermost(env: Any) -> Any:
+    """`env` without Gymnasium's wrappers. Unlike `unwrapped`, this stops at a team's environment."""
+    return innermost(env.env) if isinstance(env, gym.Wrapper) else env
+
+
 def _for_one_agent(env: Any) -> Env:
     if isinstance(env, gym.Env):
         return env

@@ -14,7 +14,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.errors import require_positive
 from mechrl.core.intervals import Estimate, mean_estimate
 from mechrl.core.result import Result
-from mechrl.rollouts.environments import EnvPool, EnvSource, env_name
+from mechrl.rollouts.environments import EnvPool, EnvSource, env_name, innermost
 from mechrl.rollouts.play import Episode, Player, Tick, act_name, progress_bar
 from mechrl.rollouts.team_env import TeamEnv
 
@@ -222,7 +222,8 @@ def as_numbers(labels: Sequence[Mapping[str, Any]]) -> Float[np.ndarray, " row"]
 def play_settings(
     agent: Agent, pool: EnvPool, seed: int, act: Act | None, max_steps: int | None
 ) -> dict[str, Any]:
-    team = {"teammates": list(pool.first.names)} if isinstance(pool.first, TeamEnv) else {}
+    game = innermost(pool.first)
+    team = {"teammates": list(game.names)} if isinstance(game, TeamEnv) else {}
     return team | {
         "agent": agent.name,
         "edits": [repr(edit) for edit in agent.edits],

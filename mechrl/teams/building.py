@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from mechrl.rollouts.play import chooser
 from mechrl.rollouts.team_env import ACTIVE, MASK, STATE, Rules, TeamEnv
 from mechrl.teams.critics import Mixer, Value
 from mechrl.teams.lineup import Lineup, TeamActions
-from mechrl.teams.members import Member, entries_read
+from mechrl.teams.members import Member, agent_fields, entries_read
 from mechrl.teams.roster import ACTED, CRITIC, Roster
 from mechrl.teams.team import Team
 
@@ -97,7 +97,7 @@ def wrap(
         make_env=lambda game_id: team_env(make_game(game_id), rules),
         name=name,
     )
-    parts = {each.name: getattr(agent, each.name) for each in fields(Agent)}
+    parts = agent_fields(agent)
     parts["actions"] = TeamActions(game.action_space, lineup=roster.lineup)
     team = Team(**parts, roster=roster, shows=_entries_shown(shows or {}, game.names, example))
     return team.edited(*(team.on(n, edit) for n, agent in agents.items() for edit in agent.edits))
@@ -172,7 +172,7 @@ def _as_agent(name: str, actor: Any, obs: Tree, space: Any, outputs: Any) -> Age
 
 
 def _member(name: str, agent: Agent, game: TeamEnv, example: Tree) -> Member:
-    own = {each.name: getattr(agent, each.name) for each in fields(Agent)} | {"edits": ()}
+    own = agent_fields(agent) | {"edits": ()}
     member = Member(name, Agent(**own), game.joint.own[name], game.names)
     alone = replace(member.agent, name=f"{name}'s actor", actions=member.actions)
     first = replace(agent.network.example, obs=member.sees(example))

@@ -1,7 +1,7 @@
 """A team's critic as an agent of its own, whose observation holds the actions too."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechrl.core import tree
-from mechrl.core.agent import Agent
 from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
@@ -19,7 +18,7 @@ from mechrl.core.wrap import wrap_module
 from mechrl.rollouts.joint import encode
 from mechrl.rollouts.rollout import Rollout, skeleton
 from mechrl.rollouts.team_env import ACTIVE, MASK
-from mechrl.teams.members import where_active
+from mechrl.teams.members import agent_fields, where_active
 from mechrl.teams.moving import moved
 from mechrl.teams.parts import Part, is_a_teams
 from mechrl.teams.roster import CRITIC, Roster
@@ -56,7 +55,7 @@ class Critic(Part):
         if weights := team.network.step.weights:
             own = module.state_dict().keys()
             agent = agent.with_weights({name: x for name, x in weights.items() if name in own})
-        parts = {each.name: getattr(agent, each.name) for each in fields(Agent)}
+        parts = agent_fields(agent)
         critic = cls(**parts, team=team, teammates=teammates)
         sites = {edit: _own_site(edit.site.name) for edit in team.edits}
         edits = [moved(e, site, "its critic") for e, site in sites.items() if site in agent.sites]

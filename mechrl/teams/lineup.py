@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from jaxtyping import Shaped
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechrl.core.actions import ILLEGAL, Actions, Generators
-from mechrl.core.output import Output
+from mechrl.core.output import Output, read_output
 from mechrl.rollouts.joint import JointSpace, choices
 from mechrl.teams.members import Member
 
@@ -42,8 +43,8 @@ class Lineup:
             return Output(action=action, mean=torch.cat(flat, dim=1).float())
         if self._common[0] in ("logits", "q"):
             scores = [x for parts in raw.values() for x in parts.values()]
-            return Output(action=action, **{self._common[0]: self._padded(scores)})
-        joined = {
+            return read_output((action, self._padded(scores)), ("action", *self._common))
+        joined: dict[str, Any] = {
             part: self.joint.join({name: parts[part] for name, parts in raw.items()})
             for part in self._common
             if part != "action"

@@ -1,7 +1,8 @@
 """One teammate's policy as a part of the team's step."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import torch
 from jaxtyping import Bool
@@ -83,6 +84,11 @@ class Member:
         if self.agent.sites.info(site).kind == "input" and site.startswith("state"):
             return f"state.{self.name}{site.removeprefix('state')}"
         return f"{self.name}.{site}"
+
+
+def agent_fields(agent: Agent) -> dict[str, Any]:
+    """What it takes to make this agent again, as another kind of agent."""
+    return {each.name: getattr(agent, each.name) for each in fields(Agent)}
 
 
 def entries_read(agent: Agent, names: Collection[str]) -> tuple[str, ...]:

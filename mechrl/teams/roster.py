@@ -91,7 +91,8 @@ class Roster:
         joint: Any = actions
         if self.mixes:
             joint = torch.stack([(raw[name].q * actions[name]).sum(1) for name in self.scored], 1)  # type: ignore[operator]
-        values, remembered = {}, {}
+        values = {}
+        remembered: dict[str, Tree] = {}
         for key in keys:
             output = self.seats[key](obs, joint, memories.get(key))
             values[key] = self._by_row(output.value, obs[ACTIVE].shape[0])

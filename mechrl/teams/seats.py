@@ -46,7 +46,7 @@ def _twins(module: nn.Module, weights: Mapping[str, Tensor]) -> dict[nn.Module, 
         views[tensor] = nn.Parameter(view, tensor.requires_grad) if is_parameter else view
     twins = {layer: object.__new__(type(layer)) for layer in module.modules()}
     for layer, twin in twins.items():
-        own = {
+        own: dict[str, Any] = {
             key: copy.copy(value) if isinstance(value, dict | list | set) else value
             for key, value in vars(layer).items()
         }

@@ -93,10 +93,10 @@ def find_goals(rollout: Rollout, site: str, concept: str, team: Team | None = No
     if not names:
         raise UnknownNameError("concept", f"{recorded.names[0]}.{concept}", rollout.concepts)
     pursuits = {name: _pursuit(recorded, name, rollout, site, concept) for name in names}
-    by_network: dict[int, list[str]] = {}
+    by_network: dict[str, list[str]] = {}
     for name in names:
-        by_network.setdefault(id(recorded.member(name).agent.module), []).append(name)
-    codes = {}
+        by_network.setdefault(recorded[name].network.step.fingerprint(), []).append(name)
+    codes: dict[str, GoalCode] = {}
     for sharers in by_network.values():
         code = _code(*map(torch.cat, zip(*(pursuits[name] for name in sharers), strict=True)))
         codes |= dict.fromkeys(sharers, code)

@@ -17,6 +17,7 @@ from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import SiteTarget, Target, checked
+from mechrl.rollouts.environments import innermost
 from mechrl.rollouts.joint import Space
 from mechrl.rollouts.play import chooser
 from mechrl.rollouts.rollout import Rollout
@@ -129,14 +130,17 @@ class Team(Agent):
         raw = (self.run(self.inputs(obs), [HYPERNETWORK]).cache or {})[HYPERNETWORK]
         return raw.abs().reshape(len(raw), len(self.scored), -1)
 
-    def env_for(self, game: Any) -> TeamEnv:
-        env = team_env(game, self.roster.rules)
+    def env_for(self, game: Any) -> Any:
+        """The game as this team plays it. A wrapper around such an environment is kept."""
+        inner = innermost(game)
+        is_wrapped = inner is not game and isinstance(inner, TeamEnv)
+        env = inner if is_wrapped else team_env(game, self.roster.rules)
         if env.names != self.names or env.joint.own != self.spaces:
             raise ValueError(
                 f"{self.name} does not fit this game. Its teammates act in {dict(self.spaces)}, "
                 f"and the game's in {env.joint.own}."
             )
-        return env
+        return game if is_wrapped else env
 
     def edited(self, *given: Edit | EditSet) -> "Team":
         team: Any = super().edited(*given)

@@ -1,21 +1,24 @@
 """One teammate as an agent of its own."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from mechrl.adapters.pettingzoo import make_game
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.errors import NotApplicableError
 from mechrl.rollouts.concepts import time_order
+from mechrl.rollouts.environments import innermost, is_instance
 from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Column, Rollout, count_within, grouped, skeleton
 from mechrl.rollouts.team_env import ACTIVE, MASK
-from mechrl.teams.members import Member
+from mechrl.teams.members import Member, agent_fields
 from mechrl.teams.moving import TeammateEdit, moved
 from mechrl.teams.parts import Part, is_a_teams
 from mechrl.teams.solo import SoloEnv
@@ -37,19 +40,19 @@ class Teammate(Part):
     @classmethod
     def of(cls, team: "Team", member: Member) -> "Teammate":
         name = member.name
-        own = {each.name: getattr(_in_team(team, member), each.name) for each in fields(Agent)}
+        agent, alone = _in_team(team, member), partial(_alone, team, member)
+        own = agent_fields(agent)
         own |= {
             "name": f"{name} of {team.name}",
             "actions": replace(member.actions, masked=name in team.roster.rules.masked),
-            "env": team.env,
-            "make_env": team.make_env,
+            "env": alone(team.env) if is_instance(team.env) else lambda: alone(team.env()),
+            "make_env": lambda game_id: alone(make_game(game_id)),
             "edits": tuple(_own_edit(e, member) for e in team.edits if _is_about(e, member)),
         }
         return cls(**own, team=team, member=member)
 
-    def env_for(self, game: Any) -> SoloEnv:
-        game = game.game if isinstance(game, SoloEnv) else game
-        return SoloEnv(self.team, self.member, self.team.env_for(game))
+    def env_for(self, game: Any) -> Any:
+        return _alone(self.team, self.member, game)
 
     def view(self, rollout: Rollout) -> Rollout:
         """The rows of the team's rollout in which this teammate acts, as if it had recorded them."""
@@ -63,8 +66,8 @@ class Teammate(Part):
         trees = {"obs": member.sees(whole.trees["obs"])}
         trees |= {"state": whole.trees["state"][name]} if self.recurrent else {}
         sources = {key: key for key in whole.columns if key.startswith("concepts/")}
-        for key, columns in trees.items():
-            sources |= tree.named_leaves(key, columns)
+        for key, leaves in trees.items():
+            sources |= tree.named_leaves(key, leaves)
         if self.actions.masked:
             sources["mask"] = whole.trees["obs"][MASK][name]
         sites = {site.removeprefix(f"{name}."): site for site in whole.sites}
@@ -84,7 +87,7 @@ class Teammate(Part):
         rows = (
             None if rollout.rows is None else (acts.cumsum(0) - 1)[rollout.rows[acts[rollout.rows]]]
         )
-        trees = {key: skeleton(key, columns) for key, columns in trees.items()}
+        trees = {key: skeleton(key, leaves) for key, leaves in trees.items()}
         return Rollout(columns, trees, settings, self, rows)
 
     def with_site(self, rollout: Rollout, site: str) -> Rollout:
@@ -128,6 +131,15 @@ class Teammate(Part):
 
     def _weights_in_team(self) -> str:
         return _in_team(self.team, self.member).network.step.fingerprint()
+
+
+def _alone(team: "Team", member: Member, game: Any) -> Any:
+    """The game with the rest of `team` inside. A wrapper around such an environment is kept."""
+    if isinstance(game, SoloEnv):
+        game = game.game
+    elif isinstance(innermost(game), SoloEnv):
+        return game
+    return SoloEnv(team, member, team.env_for(game))
 
 
 def _in_team(team: "Team", member: Member) -> Agent:

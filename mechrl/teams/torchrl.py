@@ -60,12 +60,12 @@ def from_torchrl(
     critics = critic if isinstance(critic, Mapping) else {None: critic}
     with opened(env) as game:
         layout = _Layout(game, groups or _usual_groups(game, stages))
-        actors = {}
+        actors: dict[str, Agent] = {}
         for group in layout.groups:
             actors |= _actors(layout, group, _leading_to((group, "action"), stages))
         judge: Any = None if mixer is None else _mixer(layout, mixer)
-        for group, module in () if critic is None else critics.items():
-            own = _critics(layout, group, _checked("critic", module))
+        for judged, module in () if critic is None else critics.items():
+            own = _critics(layout, judged, _checked("critic", module))
             judge = own if isinstance(own, Value) else (judge or {}) | own
         return wrap(actors, judge, env=env, **options)
 

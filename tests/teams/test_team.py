@@ -8,6 +8,7 @@ import pettingzoo
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from pettingzoo.utils.conversions import parallel_to_aec
 from torch import nn
 
@@ -272,6 +273,13 @@ def test_an_actor_may_read_its_teammates():
 def test_what_does_not_fit_is_refused_with_its_cause(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         teams.wrap(**{"actors": nn.Linear(4, 3), "env": partial(Patrol, THREE)} | options)
+
+
+def test_a_gymnasium_wrapper_may_go_around_a_teams_or_a_teammates_environment():
+    team = teams.wrap(nn.Linear(4, 3), env=partial(Patrol, THREE))
+    for agent in (team, team["b"]):
+        doubled = mechrl.evaluate(agent, TransformReward(agent.env(), lambda r: 2 * r), 3)
+        torch.testing.assert_close(doubled.returns, 2 * mechrl.evaluate(agent, episodes=3).returns)
 
 
 def test_another_game_and_a_lone_agent_are_refused():

@@ -130,6 +130,16 @@ def test_a_probe_finds_a_teammates_secret_only_in_it_and_the_critic(team):
     assert own.score.tolist() == pytest.approx([scores["a.fc1"]])
 
 
+@pytest.mark.parametrize("site", ["b.relu", "critic.fc2"])
+def test_an_autoencoder_is_spliced_into_one_part_of_the_team(team, site):
+    rollout = mechrl.record(team, steps=60, sites=[site])
+    dictionary = mechrl.sae.train(rollout, site=site, features=16, k=2, samples=2000)
+    spliced = team.edited(dictionary.splice())
+    wanted = dictionary.decode(dictionary.encode(rollout[site]))
+    torch.testing.assert_close(spliced.run_with_cache(rollout, sites=site)[1][site], wanted)
+    assert who_changed(team, spliced, rollout) == [False, site == "b.relu", False]
+
+
 def test_an_untrained_teams_parts_are_untrained_too(team, rollout):
     fresh = team.untrained()
     assert who_changed(team, fresh, rollout) == [True] * 3

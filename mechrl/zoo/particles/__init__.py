@@ -36,14 +36,14 @@ def load_spread(**options: Any) -> teams.Team:
     for observer in names:
         for place, name in enumerate(other for other in names if other != observer):
             shows[name][observer] = range(OTHERS_FROM + 2 * place, OTHERS_FROM + 2 * place + 2)
-    usual = {"env": "mpe/simple_spread-v4", "name": "spread", "shows": shows}
+    usual: dict[str, Any] = {"env": "mpe/simple_spread-v4", "name": "spread", "shows": shows}
     return teams.wrap(actors, teams.Value(network.critic), **usual | options)
 
 
 def load_speaker_listener(**options: Any) -> teams.Team:
     network = _trained(SpeakerAndListener, "speaker-listener")
-    usual = {"env": "mpe/simple_speaker_listener-v4", "name": "speaker-listener"}
-    usual |= {"shows": {"speaker_0": {"listener_0": HEARD}}}  # type: ignore[dict-item]
+    usual: dict[str, Any] = {"env": "mpe/simple_speaker_listener-v4", "name": "speaker-listener"}
+    usual["shows"] = {"speaker_0": {"listener_0": HEARD}}
     actors = [network.speaker, network.listener]
     return teams.wrap(actors, teams.Value(network.critic), **usual | options)
 

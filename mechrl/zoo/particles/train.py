@@ -47,7 +47,7 @@ def play(game: Any, actor: Callable[..., Any], critic: Callable[..., Any]) -> Te
     for _ in range(STEPS):
         rows.append(critic(actor(TensorDict(state=game.observe(), batch_size=EPISODES))))
         rewards.append(game.step(rows[-1]["action"]))
-    played = torch.stack(rows, dim=1)
+    played: Any = torch.stack(rows, dim=1)
     last = critic(TensorDict(state=game.observe(), batch_size=EPISODES))["state_value"]
     values = torch.cat([played["state_value"], last[:, None]], dim=1)
     played["reward"] = torch.stack(rewards, dim=1)[..., None, None].expand_as(values[:, 1:])
@@ -62,7 +62,7 @@ def play(game: Any, actor: Callable[..., Any], critic: Callable[..., Any]) -> Te
 def train(name: str) -> nn.Module:
     torch.manual_seed(0)
     architecture, game, teammates, rounds = TEAMS[name]
-    network = architecture()
+    network: Any = architecture()
     actor = ProbabilisticActor(
         TensorDictModule(network.forward, ["state"], ["logits"]),
         in_keys=["logits"],
