@@ -1,5 +1,6 @@
 """Faster kernels for passes that need the input's gradient and not the weights'."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,17 +14,39 @@ from mechrl.engine import kernels
 
 # oneDNN works on this many channels at once, and wastes the difference on fewer.
 CHANNELS_AT_ONCE = 16
+VIEWS = (Tensor.view, Tensor.view_as)
 
 
 class FastKernels(TorchFunctionMode):
-    """Convolves channels-last, and lets `view` take what comes of that."""
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.conv2d:
-            func = _conv2d
-        elif func in (Tensor.view, Tensor.view_as) and not args[0].is_contiguous():
-            func = kernels.FASTER[func]
-        return func(*args, **(kwargs or {}))
+        return faster(func, args)(*args, **(kwargs or {}))
+
+
+def faster(func: Any, args: Sequence[Any]) -> Any:
+    """A torch function's equal that multiplies with oneDNN and keeps feature maps channels-last."""
+    if func is functional.conv2d:
+        return _conv2d
+    if func is functional.linear:
+        return _linear
+    if func in VIEWS and not args[0].is_contiguous():
+        return kernels.FASTER[func]
+    return func
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_large = (
+        input.is_cpu and weight.ndim == 2 and input.numel() * len(weight) >= kernels.ONEDNN_FROM
+    )
+    if is_large and _are_fixed(weight, bias):
+        return kernels.FixedLinear.apply(
+            input, weight, lambda rows: kernels.linear(rows, weight, bias)
+        )
+    return functional.linear(input, weight, bias)
+
+
+def _are_fixed(*weights: Tensor | None) -> bool:
+    """A weight that another layer computed, as in a hypernetwork, needs its own gradient."""
+    return all(isinstance(each, nn.Parameter | None) for each in weights)
 
 
 def _conv2d(
@@ -36,9 +59,8 @@ def _conv2d(
     groups: int = 1,
 ) -> Tensor:
     is_plain = groups == 1 and set(_pair(dilation)) == {1} and not isinstance(padding, str)
-    is_fixed = all(isinstance(x, nn.Parameter | None) for x in (weight, bias))
     is_narrow = input.ndim == 4 and input.shape[1] < CHANNELS_AT_ONCE and min(_pair(stride)) > 1
-    if is_plain and is_fixed and is_narrow and input.is_cpu:
+    if is_plain and is_narrow and input.is_cpu and _are_fixed(weight, bias):
         return _StridedConv.apply(input, weight, bias, _pair(stride), _pair(padding))
     return kernels.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
@@ -52,6 +74,10 @@ class _StridedConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
         ctx.weight, ctx.geometry, ctx.size = weight, geometry, input.shape[2:]
+        if (
+            input.is_contiguous()
+        ):  # For a few channels, this reorders twice as fast as `contiguous`.
+            input = torch.stack(input.unbind(1), dim=3).permute(0, 3, 1, 2)
         return kernels.conv2d(input, weight, bias, *geometry)
 
     @staticmethod

@@ -18,7 +18,7 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.step import tracking_gradients
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
-from mechrl.engine.backward import FastKernels
+from mechrl.engine.backward import faster
 from mechrl.engine.blocks import row_blocks, run_in_blocks
 
 
@@ -70,7 +70,7 @@ def value_and_gradient(
     """`fn(point)`, and each row's gradient. A leaf that no gradient reaches is None."""
     with torch.inference_mode(False), tracking_gradients():
         point = tree.map_leaves(_as_variable, point)
-        with ThroughDetach(), FastKernels():
+        with _WithoutWeights():
             value = fn(point)
         found: Sequence[Tensor | None] = [None] * len(tree.leaves(point))
         if value.requires_grad:
@@ -88,6 +88,13 @@ class ThroughDetach(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func in (Tensor.detach, torch.detach) else func(*args, **(kwargs or {}))
+
+
+class _WithoutWeights(ThroughDetach):
+    """With `FastKernels` in the same mode: a second one would double the cost of every call."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return super().__torch_function__(faster(func, args), types, args, kwargs)
 
 
 def _jolt(like: Tensor) -> Tensor:

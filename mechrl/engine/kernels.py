@@ -1,7 +1,7 @@
 """Faster equals of torch's default kernels."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,28 +35,29 @@ def linear_with(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tenso
         weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
     ):
         return partial(functional.linear, weight=weight, bias=bias)
-    forward, backward = _packed(weight, bias), cache(lambda: _packed(weight.T.contiguous(), None))
+    with torch.no_grad():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_BATCH)
+    bias = None if bias is None else bias.data
+
+    def forward(rows: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
+
     return lambda rows: (
-        _Linear.apply(rows, forward, backward) if rows.requires_grad else forward(rows)
+        FixedLinear.apply(rows, weight, forward) if rows.requires_grad else forward(rows)
     )
 
 
-@torch.no_grad()
-def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_BATCH)
-    bias = None if bias is None else bias.data
-    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
+class FixedLinear(torch.autograd.Function):
+    """`forward(rows)`, a linear layer with this `weight`, and a gradient for the rows alone."""
 
-
-class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, forward: Any, backward: Any) -> Tensor:
-        ctx.transposed = backward
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, forward: Any) -> Tensor:
+        ctx.weight = weight
         return forward(rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.transposed()(gradient.contiguous()), None, None
+        return linear(gradient.contiguous(), ctx.weight.T), None, None
 
 
 def gram(x: Float[Tensor, "row feature"]) -> Float[Tensor, "feature feature"]:

@@ -54,7 +54,7 @@ class Drawn:
 
     @cached_property
     def boxes(self) -> Int[Tensor, "mask 4"]:
-        anywhere = self.masks.any(0).bool()
+        anywhere = self.masks.bool().view(torch.uint8).amax(0).bool()  # `any` is far slower.
         return _boxes(anywhere.any(2), anywhere.any(1))
 
     def crop(self, masks: Tensor, rows: slice, ys: slice, xs: slice) -> Tensor:

@@ -14,7 +14,7 @@ from mechrl.core.tree import Tree
 from mechrl.engine.masks import Enlarged
 from mechrl.saliency.fields import Grid, cell_centres
 from mechrl.saliency.filters import filtered, interpolation
-from mechrl.saliency.gradients import gradients_at
+from mechrl.saliency.gradients import real_gradients
 from mechrl.saliency.layout import Axes
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Question
@@ -45,7 +45,7 @@ def grad_cam(
             at the centre of its receptive field.
     """
     layer = _Layer(Masker(Question(agent, obs, state, target), part, 0, axes), site, stretch)
-    return layer.result("grad_cam", layer.gradients().mean((2, 3)), signed=signed, baseline=None)
+    return layer.result("grad_cam", layer.gradients.mean((2, 3)), signed=signed, baseline=None)
 
 
 def grad_cam_plus_plus(
@@ -64,7 +64,7 @@ def grad_cam_plus_plus(
     This is the paper's closed form for the exponential of the target, without that factor.
     """
     layer = _Layer(Masker(Question(agent, obs, state, target), part, 0, axes), site, stretch)
-    rising = layer.gradients().relu_()
+    rising = layer.gradients.relu()
     divisor = 2 + layer.maps.sum((2, 3), keepdim=True) * rising
     weights = torch.where(divisor != 0, rising / divisor, 0).sum((2, 3))
     return layer.result("grad_cam_plus_plus", weights, baseline=None)
@@ -91,7 +91,7 @@ def score_cam(
     """
     masker = Masker(Question(agent, obs, state, target), part, fill, axes)
     masker.require_picture("Score-CAM")
-    layer = _Layer(masker, site, stretch)
+    layer = _Layer(masker, site, stretch, gradients=False)
     low, high = (ends(layer.maps, (2, 3), keepdim=True) for ends in (torch.amin, torch.amax))
     shown = torch.where(high > low, (layer.maps - low) / (high - low), 0)
     hidden = torch.cat([1 - shown, torch.ones_like(shown[:, :1])], dim=1)
@@ -103,12 +103,17 @@ def score_cam(
 class _Layer:
     """A feature map on the real observations, and the matrices that lay it over the picture."""
 
-    def __init__(self, masker: Masker, site: str | None, stretch: bool) -> None:
+    def __init__(
+        self, masker: Masker, site: str | None, stretch: bool, gradients: bool = True
+    ) -> None:
         self.masker, self.site = masker, _feature_map(masker, site)
         centres = None if stretch else cell_centres(masker, self.site)
         self.is_stretched, self.is_swapped = centres is None, bool(centres and centres[2])
-        self._raw = masker.question.activations(self.site)
-        self.maps = self._upright(self._raw)
+        if gradients:
+            both = real_gradients(masker.question, self.site)
+            self.maps, self.gradients = (self._upright(each[self.site]) for each in both)
+        else:
+            self.maps = self._upright(masker.question.activations(self.site))
         sizes = list(zip(masker.size, self.maps.shape[2:], strict=True))
         grids = [Grid((pixels / cells - 1) / 2, pixels / cells) for pixels, cells in sizes]
         if centres is not None:
@@ -117,9 +122,6 @@ class _Layer:
             interpolation((torch.arange(pixels) - grid.first) / grid.spacing, cells)
             for (pixels, cells), grid in zip(sizes, grids, strict=True)
         )
-
-    def gradients(self) -> Float[Tensor, "batch channel y x"]:
-        return self._upright(gradients_at(self.masker.question, {self.site: self._raw})[self.site])
 
     def result(
         self,

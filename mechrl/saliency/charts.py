@@ -99,8 +99,7 @@ def bar_chart(values: Float[Tensor, "batch entry"], names: Sequence[str]) -> alt
 def _overlays(saliency: "Saliency", part: str) -> alt.LayerChart:
     rows = _spread_out(len(saliency), MOST_PICTURES)
     some, limits = saliency[rows], saliency.limits(part)[rows].tolist()
-    screens = None if some.screens is None else [Image.fromarray(x.numpy()) for x in some.screens]
-    backdrops, region = backdrops_for(some, screens, part)
+    backdrops, region = backdrops_for(some, None, part)
     pictures = [
         paint(*each, region) for each in zip(some.maps(part), backdrops, limits, strict=True)
     ]

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from mechrl.core import tree
+from mechrl.core import targets, tree
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.network import Network
 from mechrl.engine.gradients import value_and_gradient
@@ -47,7 +47,7 @@ def takes_fractions(question: Question, name: str) -> bool:
 
 def _some_rows(question: Question) -> Question:
     rows = question.rows[:: -(-len(question) // ROWS_TRIED)]
-    return Question(question.agent.unedited(), question.inputs[rows], None, question.target)
+    return Question(question.agent.unedited(), question.inputs[rows], None, targets.chosen_action)
 
 
 def _outputs(question: Question, name: str, values: Tensor) -> Tensor:

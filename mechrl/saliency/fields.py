@@ -5,12 +5,14 @@ ignores that, and on the Atari network it is off by 12 of 84 pixels at the edges
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.nn.modules.utils import _pair
 
 from mechrl.core import tree
+from mechrl.core.network import Network
 from mechrl.engine.capture import capture
 from mechrl.engine.graph import Node
 from mechrl.saliency.masking import Masker
@@ -26,11 +28,24 @@ class Grid(NamedTuple):
         return Grid(other.first + other.spacing * self.first, other.spacing * self.spacing)
 
 
-def cell_centres(masker: Masker, site: str) -> tuple[Grid, Grid, bool] | None:
+Centres: TypeAlias = tuple[Grid, Grid, bool] | None
+
+_KNOWN: WeakKeyDictionary[Network, dict[Any, Centres]] = WeakKeyDictionary()
+
+
+def cell_centres(masker: Masker, site: str) -> Centres:
     """The grids of a site's lines and columns, and whether the network swaps those two axes.
 
     None where anything but convolution and pooling has changed the picture's size.
     """
+    known = _KNOWN.setdefault(masker.question.agent.network, {})
+    key = (site, masker.name, masker.axes)
+    if key not in known:
+        known[key] = _trace(masker, site)
+    return known[key]
+
+
+def _trace(masker: Masker, site: str) -> Centres:
     question = masker.question
     graph = capture(question.agent.network, question.inputs, [site])
     if graph is None or masker.axes is None:

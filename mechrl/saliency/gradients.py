@@ -15,7 +15,7 @@ from mechrl.engine.gradients import value_and_gradient
 from mechrl.engine.paths import gradient_over_samples, mean_gradient_on_graph
 from mechrl.saliency.continuous import continuous_parts
 from mechrl.saliency.masking import Masker
-from mechrl.saliency.question import Points, Question, as_float
+from mechrl.saliency.question import Points, Question, as_float, require_room
 from mechrl.saliency.result import Saliency
 
 LATER_SITE = "Pass site= to attribute at a later site, or use occlusion."
@@ -34,7 +34,7 @@ def gradient(
     `site` attributes to a hidden site, as for an observation of codes, which has no gradient.
     """
     question = Question(agent, obs, state, target)
-    found = gradients_at(question, real_points(question, site))
+    _, found = real_gradients(question, site)
     return question.result("gradient", found, channels="length")
 
 
@@ -48,8 +48,8 @@ def input_x_gradient(
 ) -> Saliency:
     """Each entry times its gradient (Shrikumar et al. 2016): to first order, the cost of zeroing it."""
     question = Question(agent, obs, state, target)
-    points = real_points(question, site)
-    found = {name: x.mul_(points[name]) for name, x in gradients_at(question, points).items()}
+    real, gradients = real_gradients(question, site)
+    found = {name: x * real[name] for name, x in gradients.items()}
     return question.result("input_x_gradient", found, baseline=0.0)
 
 
@@ -159,25 +159,46 @@ def real_points(
     return {part: as_float(question.leaves[part]) for part in ([name] if name else parts)}
 
 
-def gradients_at(question: Question, real: Points) -> dict[str, Tensor]:
-    """The target's gradient at sites that hold their real values."""
-    found, values = {name: torch.zeros_like(x) for name, x in real.items()}, []
+def real_gradients(question: Question, site: str | None) -> tuple[Points, Points]:
+    """The real values of a site or of the input's parts, and the target's gradient there."""
+    name = site and question.agent.sites.info(site).name
+    hidden = name if name not in question.leaves else None
+    if hidden:  # Zeros are added to it, so that one pass gives both.
+        shape = question.agent.sites[hidden]
+        require_room(16 * len(question) * shape.numel(), f"A result at {site!r}")
+        points = {
+            hidden: torch.zeros((), device=question.agent.device).expand(len(question), *shape)
+        }
+    else:
+        points = real_points(question, site)
+    values, blocks = [], []
+    seen: list[Any] = []
+
+    def target(span: slice, block: Points) -> Tensor:
+        rows = question.rows[span]
+        output = question.run(tree.take(question.leaves, span) | block, rows, added=bool(hidden))
+        seen.append(hidden and (output.cache or {})[hidden].data)
+        return question.measure_real(output, rows)
+
     for first in range(0, len(question), question.at_once):
         rows = slice(first, first + question.at_once)
-        target = partial(question.as_it_is, rows=question.rows[rows])
-        value, block = value_and_gradient(target, tree.take(real, rows))
+        block = tree.take(points, rows)
+        value, found = value_and_gradient(partial(target, rows), block)
         values.append(value)
-        for name, gradients in block.items():
-            if gradients is not None:
-                found[name][rows] = gradients
-    question.value = torch.cat(values)
+        blocks.append({n: torch.zeros_like(block[n]) if x is None else x for n, x in found.items()})
+    question.value, found = torch.cat(values), _joined(blocks)
+    real = {hidden: _joined(seen)} if hidden else points
     _require_connected(question, real, found)
-    return found
+    return real, found
+
+
+def _joined(blocks: list[Tree]) -> Tree:
+    return tree.concatenate(blocks) if len(blocks) > 1 else blocks[0]
 
 
 def _require_connected(question: Question, real: Points, found: Points) -> None:
     for name, values in found.items():
-        if not values[0].any():
+        if not values[0].count_nonzero():
             require_connected(question, name, real[name][:1])
 
 

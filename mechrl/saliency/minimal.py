@@ -75,7 +75,7 @@ def minimal_mask(
         play = _Game(masker, slice(first, first + question.at_once), game == "delete")
         masks = play.learn(cells, sparsity, smoothness, steps)
         found.append((masks, play.accounted_for(masks), play.shifted(masks, seed)))
-    masks, real, control = (torch.cat(each).cpu() for each in zip(*found, strict=True))
+    masks, real, control = (torch.cat(each).float().cpu() for each in zip(*found, strict=True))
     settings = {"game": game, "cells": cells, "sparsity": sparsity, "smoothness": smoothness}
     return replace(
         masker.result("minimal_mask", masks, steps=steps, seed=seed, **settings),

@@ -14,6 +14,7 @@ from mechrl.core.errors import NotApplicableError, require_memory
 from mechrl.core.inputs import as_tensor
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
+from mechrl.engine.masks import Drawn
 from mechrl.rollouts.rollout import Rollout
 from mechrl.saliency.boxes import object_boxes
 from mechrl.saliency.layout import Axes, box_masks
@@ -54,13 +55,16 @@ def object_masking(
         )
     size = len(question) * len(objects) * masker.size[0] * masker.size[1]
     require_memory(2 * size, "The objects' masks", "Explain fewer rows at a time.")
-    masks = torch.stack(
-        [object_masks(masker, name, given) for name, given in objects.items()], dim=1
-    )
-    scores, maps = -masker.effects(masks).cpu(), torch.zeros(len(question), *masker.size)
-    for mask, score in zip(masks.unbind(1), scores.T[..., None, None], strict=True):
-        maps = torch.where(mask & (score.abs() > maps.abs()), score.to(maps), maps)
-    scores = scores.where(masks.flatten(2).any(2), torch.nan)
+    each = [object_masks(masker, name, given) for name, given in objects.items()]
+    rows = slice(None if any(masks.stride(0) for masks in each) else 1)  # One, if all share it.
+    masks = torch.stack([masks[rows] for masks in each], dim=1)
+    scores = -masker.effects(masks).cpu()
+    maps = torch.zeros(len(question), *masker.size, dtype=scores.dtype)
+    for index, (top, left, bottom, right) in enumerate(Drawn(masks).boxes.tolist()):
+        part_of_maps, score = maps[:, top:bottom, left:right], scores[:, index, None, None]
+        wins = masks[:, index, top:bottom, left:right] & (score.abs() > part_of_maps.abs())
+        part_of_maps.copy_(score.where(wins, part_of_maps))
+    scores = scores.where(masks.flatten(2).view(torch.uint8).amax(2).bool(), torch.nan)
     by_name = dict(zip(map(str, objects), scores.unbind(1), strict=True))
     return replace(masker.result("object_masking", maps), objects=by_name)
 
@@ -73,13 +77,13 @@ def object_masks(masker: Masker, name: str, given: Any) -> Bool[Tensor, "batch y
             f"{name!r} needs a box of 4 numbers or a boolean mask of shape {masker.size}, or one for "
             f"each of the {batch} rows, but has {given.dtype} of shape {tuple(given.shape)}."
         )
-    given = given.expand(batch, *row)
+    given = given.reshape(-1, *row)
     if given.dtype == torch.bool:
-        return given
+        return given.expand(batch, -1, -1)
     masks, is_given = box_masks(given.float(), masker.size), not given.isnan().any(1).all()
     if is_given and not masks.any():
         raise ValueError(
             f"The box of {name!r} covers no pixel. A box is (top, left, bottom, right), within "
             f"an observation of size {masker.size}."
         )
-    return masks
+    return masks.expand(batch, -1, -1)

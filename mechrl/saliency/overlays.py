@@ -29,8 +29,9 @@ def overlay(
 ) -> list[Image.Image]:
     """Each row's map over its picture: yellow for positive values, and blue for negative ones.
 
-    The part of the pictures that the observation shows is found by comparing the two. Where it shows
-    something else, or there are no pictures, the maps are drawn over the observation itself.
+    The pictures default to those that `over` added. The part of them that the observation shows is
+    found by comparing the two. Where it shows something else, or there are no pictures, the maps are
+    drawn over the observation itself.
     """
     backdrops, region = backdrops_for(saliency, pictures, part)
     rows = zip(saliency.maps(part), backdrops, saliency.limits(part).tolist(), strict=True)
@@ -46,6 +47,8 @@ def backdrops_for(
         raise NotApplicableError(f"{name} is a vector, which has no picture. Use .plot() for bars.")
     if pictures is not None and len(pictures) != len(saliency):
         raise ValueError(f"There are {len(saliency)} maps, but {len(pictures)} pictures.")
+    if pictures is None and saliency.screens is not None:
+        pictures = [Image.fromarray(screen.numpy()) for screen in saliency.screens]
     if saliency.settings.get("site"):  # A hidden site's cells are not the observation's pixels.
         size = _enlarged(*saliency.maps(part).shape[1:])
         return [Image.new("RGB", size, BACKDROP)] * len(saliency), None
@@ -59,14 +62,14 @@ def paint(
 ) -> Image.Image:
     """A map over a region of a picture, by default all of it. `limit` gets the full colour."""
     top, left, bottom, right = region or (0, 0, picture.height, picture.width)
-    painted = picture.convert("RGB").point(_DIMMED)
-    shares = (values.float() / (limit or 1)).clamp(-1, 1) * (255 * OPACITY)
+    painted = Image.blend(Image.new("RGB", picture.size), picture.convert("RGB"), BRIGHTNESS)
+    shares = (values.float().numpy() / (limit or 1)).clip(-1, 1) * (255 * OPACITY)
     resampling = (
         Image.Resampling.NEAREST if min(values.shape) < FEW_CELLS else Image.Resampling.BILINEAR
     )
     for colour, cover in ((RAISES, shares), (LOWERS, -shares)):
         if cover.max() >= 1:
-            mask = Image.fromarray(cover.relu().byte().numpy())
+            mask = Image.fromarray(cover.clip(min=0).astype("uint8"))
             painted.paste(
                 colour, (left, top), mask.resize((right - left, bottom - top), resampling)
             )
@@ -98,6 +101,3 @@ def limits_of(
 def _enlarged(height: int, width: int) -> tuple[int, int]:
     times = max(SIDE // max(height, width), 1)
     return width * times, max(height * times, SIDE // 4)
-
-
-_DIMMED = [round(level * BRIGHTNESS) for level in range(256)] * 3

@@ -19,9 +19,13 @@ from mechrl.core.output import Output
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.engine.kernels import keep_freed_memory
 from mechrl.engine.masking import in_order
 from mechrl.engine.variants import CHUNK_ENTRIES, Variants
 from mechrl.saliency.result import Saliency
+
+# In bytes. Asking how much is free takes a tenth as long as one frame's gradient.
+SURELY_FITS = 20_000_000
 
 # Values for some sites, by name: "obs", "obs.image", "state[0]" or a hidden site.
 Points = Mapping[str, Shaped[Tensor, "point *site"]]
@@ -47,7 +51,8 @@ class Question:
         self.obs_parts: dict[str, Tensor] = tree.named_leaves("obs", self.inputs.obs)
         self.leaves = self.obs_parts | tree.named_leaves("state", self.inputs.state)
         size = 4 * sum(leaf.numel() for leaf in self.leaves.values())
-        require_memory(2 * size, "This result", "Explain fewer rows at a time: rollout[:1000].")
+        require_room(2 * size, "This result")
+        keep_freed_memory()
         self._measure, self._edit_context = checked(target), agent.context(self.inputs)
         unchanged = cache(torch.no_grad()(partial(run_in_blocks, agent, self.inputs)))
         self._target_context = replace(self._edit_context, read_unedited=unchanged)
@@ -55,6 +60,11 @@ class Question:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def target_name(self) -> str:
+        name = getattr(self.target, "__name__", getattr(self.target, "site", "custom"))
+        return "custom" if name == "<lambda>" else name
 
     def about(self, target: Target) -> "Question":
         """The same decisions, with another target."""
@@ -67,10 +77,10 @@ class Question:
         """The rows, in pieces whose activations fit in memory."""
         return (self.rows[block] for block in row_blocks(self.agent, len(self)))
 
-    @property
+    @cached_property
     def at_once(self) -> int:
         """How many points to differentiate in one pass."""
-        budget = 2 * CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
+        budget = 3 * CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
         widest = max(shape.numel() for shape in self.agent.sites.values())
         return max(min(budget // widest, next(row_blocks(self.agent, 1)).stop), 1)
 
@@ -84,15 +94,16 @@ class Question:
         """The target, if these rows gave `output`."""
         return self._measure(output, replace(self._target_context, rows=rows))
 
-    def run(self, points: Points, rows: Int[Tensor, " point"]) -> Output:
+    def run(self, points: Points, rows: Int[Tensor, " point"], added: bool = False) -> Output:
         """These rows, which may repeat, with some sites set to `points`.
 
-        A part of the input is set before the agent's own edits, and a hidden site after them.
+        A part of the input is set before the agent's own edits, and a hidden site after them. With
+        `added`, points are added to hidden sites, which the output's cache then holds.
         """
         given = self.inputs
 
         def pick(name: str, leaf: Tensor) -> Tensor:
-            return in_order(points[name]) if name in points else leaf[rows]
+            return in_order(points[name]) if name in points else leaf.index_select(0, rows)
 
         inputs = Inputs(
             tree.map_named(pick, "obs", given.obs),
@@ -100,23 +111,30 @@ class Question:
             *tree.take((given.mask, given.step, given.episode), rows),
         )
         edits = [
-            Edit(site, partial(_instead, x), carry=not self.agent.window)
+            Edit(site, partial(torch.add if added else _instead, x), carry=not self.agent.window)
             for site, x in points.items()
             if site not in self.leaves
         ]
         if edits and len(rows) > 1 and not self.agent.network.batched:
             alone = [slice(n, n + 1) for n in range(len(rows))]
-            return Output.concatenate([self.run(tree.take(points, n), rows[n]) for n in alone])
+            return Output.concatenate(
+                [self.run(tree.take(points, n), rows[n], added) for n in alone]
+            )
         agent = self.agent.edited(*edits) if edits else self.agent
-        return agent.run(inputs, sites_read_by(self.target), replace(self._edit_context, rows=rows))
+        read = [*sites_read_by(self.target), *(edit.site.name for edit in edits if added)]
+        return agent.run(inputs, read, replace(self._edit_context, rows=rows))
 
     def at(self, points: Points, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
         """The target in these rows, with some sites set to `points`."""
         return self.measure(self.run(points, rows), rows)
 
     def as_it_is(self, points: Points, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
-        """`at` for points that hold the real values, whose pass serves as its own baseline."""
-        output, usual = self.run(points, rows), self._target_context
+        """`at` for points that hold the real values, which spares a pass."""
+        return self.measure_real(self.run(points, rows), rows)
+
+    def measure_real(self, output: Output, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
+        """`measure` for an output on the real inputs, which serves as its own baseline."""
+        usual = self._target_context
         return self._measure(
             output, _Unchanged(usual.source, rows, usual.read_unedited, own=output)
         )
@@ -138,7 +156,7 @@ class Question:
         """A site on the real observations, or on others with the same state."""
         inputs = self.inputs if obs is None else replace(self.inputs, obs=obs)
         size = 8 * len(self) * self.agent.sites[site].numel()
-        require_memory(size, f"A result at {site!r}", "Explain fewer rows at a time.")
+        require_room(size, f"A result at {site!r}")
         outputs = (run_rows(self.agent, inputs, rows, [site]) for rows in self.blocks())
         return torch.cat([(output.cache or {})[site] for output in outputs])
 
@@ -178,7 +196,10 @@ class Question:
             # A sum is finite only if every term is, and is far quicker to test.
             if not values.sum().isfinite():
                 raise DivergedError(f"The attribution to {name!r} is NaN or infinite.")
-        found = {name: values.detach().cpu() for name, values in found.items()}
+        found = {
+            name: values.detach().to("cpu", torch.promote_types(values.dtype, torch.float))
+            for name, values in found.items()
+        }
         site = next((name for name in found if name not in self.leaves), None)
         values, state = (
             tree.map_named(lambda name, _: found.get(name), root, getattr(self.inputs, root))
@@ -188,7 +209,7 @@ class Question:
         about: dict[str, Any] = {
             "agent": self.agent.name,
             "method": method,
-            "target": getattr(self.target, "__name__", getattr(self.target, "site", "custom")),
+            "target": self.target_name,
             "baseline": baseline if is_named else "given",
             "site": site,
             "channels": channels,
@@ -215,6 +236,11 @@ class _Unchanged(Context):
     @property
     def baseline(self) -> Output:
         return self.own.map(lambda part: part.data)  # A pass for gradients ignores .detach().
+
+
+def require_room(size: int, job: str) -> None:
+    if size > SURELY_FITS:
+        require_memory(size, job, "Explain fewer rows at a time, as in rollout[:1000].")
 
 
 def as_float(values: Tensor) -> Tensor:

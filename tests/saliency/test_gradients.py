@@ -108,6 +108,23 @@ def test_a_path_goes_through_the_agents_own_edits(site):
     assert_agrees(found.values, peer.attribute(obs, **MIDPOINT))
 
 
+def test_an_autoencoders_feature_is_a_target():
+    net, obs = NETWORKS["mlp"](), noise(3, 4)
+    hidden = net.act1(net.fc1(noise(64, 4))).detach()
+    sae = mechrl.sae.train(hidden, features=16, k=8, samples=128, batch_size=32).at("act1")
+    feature = int(sae.encode(net.act1(net.fc1(obs))).sum(0).argmax())
+    agent, target = agent_of(net).edited(sae.splice()), targets.unit(sae.feature(feature))
+
+    found = integrated_gradients(agent, obs, target=target, steps=7)
+    occluded = mechrl.saliency.occlusion(agent, obs, target=target)
+
+    def activation(x):
+        return sae.encode(net.act1(net.fc1(x)))[:, feature]
+
+    assert_agrees(found.values, attr.IntegratedGradients(activation).attribute(obs, **MIDPOINT))
+    assert_agrees(occluded.values, attr.FeatureAblation(activation).attribute(obs))
+
+
 def test_a_wrong_shortcut_gives_way_to_the_hooks(monkeypatch):
     agent, obs = agent_of(NETWORKS["mlp"]()), noise(3, 4)
     expected = integrated_gradients(agent, obs).values
