@@ -58,14 +58,14 @@ def wrap_module(
         raise TypeError("wrap() needs example=, a batch of observations, to find the sites.")
     names = (outputs,) if isinstance(outputs, str) else outputs
     call = Step(module, step or module, names)
-    obs = tree.take(_tensors(example, call), slice(1))
+    obs = tree.take(tensors_for(example, call), slice(1))
     if window is not None:
         if state is not None or feedback is not None:
             raise TypeError("window= keeps the state itself, so leave out state= and feedback=.")
         call = replace(call, call=window.stepper(step or (lambda past: module(past.obs)), names))
         state = window.initial_state(tree.take(obs, 0))
         feedback = window.feedback if window.needs_feedback else None
-    initial = None if state is None else tree.take(_tensors(state, call), None)
+    initial = None if state is None else tree.take(tensors_for(state, call), None)
     network = Network(call, Inputs(*tree.map_leaves(torch.clone, (obs, initial))))
     actions = Actions(action_space, squash, masked)
     name = name or type(module).__name__
@@ -95,12 +95,12 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def _tensors(values: Any, step: Step) -> Tree:
+def tensors_for(values: Any, step: Step) -> Tree:
     """Tensors on the module's device, with floats in its dtype. Text entries are left out."""
     if isinstance(values, Mapping):
-        return {key: _tensors(part, step) for key, part in values.items() if not _is_text(part)}
+        return {key: tensors_for(part, step) for key, part in values.items() if not _is_text(part)}
     if isinstance(values, tuple) or (isinstance(values, list) and hasattr(values[0], "shape")):
-        return getattr(values, "_make", type(values))([_tensors(part, step) for part in values])
+        return getattr(values, "_make", type(values))([tensors_for(part, step) for part in values])
     tensor = as_tensor(values).detach().to(step.device)
     floats = (weight.dtype for weight in step.module.parameters() if weight.is_floating_point())
     dtype = next(floats, torch.get_default_dtype())

@@ -18,13 +18,14 @@ from mechrl.core.inputs import as_tensor
 from mechrl.core.output import Output
 from mechrl.core.step import Step
 from mechrl.core.tree import Tree
-from mechrl.core.wrap import wrap_module
+from mechrl.core.wrap import tensors_for, wrap_module
 from mechrl.rollouts.environments import env_name, is_instance, require_fit
 from mechrl.rollouts.play import chooser
 from mechrl.rollouts.team_env import ACTIVE, MASK, STATE, Rules, TeamEnv
 from mechrl.teams.critics import Mixer, Value
 from mechrl.teams.lineup import Lineup, TeamActions
 from mechrl.teams.members import Member, agent_fields, entries_read
+from mechrl.teams.moving import splices_of
 from mechrl.teams.roster import ACTED, CRITIC, Roster
 from mechrl.teams.team import Team
 
@@ -100,7 +101,8 @@ def wrap(
     parts = agent_fields(agent)
     parts["actions"] = TeamActions(game.action_space, lineup=roster.lineup)
     team = Team(**parts, roster=roster, shows=_entries_shown(shows or {}, game.names, example))
-    return team.edited(*(team.on(n, edit) for n, agent in agents.items() for edit in agent.edits))
+    edits = {n: [*splices_of(agent), *agent.edits] for n, agent in agents.items()}
+    return team.edited(*(team.on(n, edit) for n, own in edits.items() for edit in own))
 
 
 @contextmanager
@@ -172,8 +174,7 @@ def _as_agent(name: str, actor: Any, obs: Tree, space: Any, outputs: Any) -> Age
 
 
 def _member(name: str, agent: Agent, game: TeamEnv, example: Tree) -> Member:
-    own = agent_fields(agent) | {"edits": ()}
-    member = Member(name, Agent(**own), game.joint.own[name], game.names)
+    member = Member(name, Agent(**agent_fields(agent.unedited())), game.joint.own[name], game.names)
     alone = replace(member.agent, name=f"{name}'s actor", actions=member.actions)
     first = replace(agent.network.example, obs=member.sees(example))
     require_fit(alone, game, lambda: first, member.space)
@@ -216,12 +217,10 @@ def _require_mixable(roster: Roster) -> None:
 
 def _require_critics_fit(roster: Roster, example: Tree, state: Tree) -> None:
     step = Step(roster.module(roster.names, list(roster.critics)), roster)
-    given = tree.map_leaves(
-        lambda x: as_tensor(x).to(step.device), (example, tree.take(state, None))
-    )
+    obs, state = tensors_for(example, step), tree.take(tensors_for(state, step), None)
     try:
         with step.borrowed(grad=False):
-            roster(*given)
+            roster(obs, state)
     except (RuntimeError, IndexError) as error:
         shapes = {key: tuple(x.shape[1:]) for key, x in tree.named_leaves("obs", example).items()}
         raise ValueError(

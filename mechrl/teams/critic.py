@@ -1,7 +1,7 @@
 """A team's critic as an agent of its own, whose observation holds the actions too."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from mechrl.rollouts.joint import encode
 from mechrl.rollouts.rollout import Rollout, skeleton
 from mechrl.rollouts.team_env import ACTIVE, MASK
 from mechrl.teams.members import agent_fields, where_active
-from mechrl.teams.moving import moved
+from mechrl.teams.moving import with_edits_of
 from mechrl.teams.parts import Part, is_a_teams
 from mechrl.teams.roster import CRITIC, Roster
 
@@ -57,9 +57,7 @@ class Critic(Part):
             agent = agent.with_weights({name: x for name, x in weights.items() if name in own})
         parts = agent_fields(agent)
         critic = cls(**parts, team=team, teammates=teammates)
-        sites = {edit: _own_site(edit.site.name) for edit in team.edits}
-        edits = [moved(e, site, "its critic") for e, site in sites.items() if site in agent.sites]
-        return replace(critic, edits=tuple(edits))
+        return with_edits_of(team, critic, lambda site: _own_site(site) in agent.sites, _own_site)
 
     @property
     def watches(self) -> "Team":

@@ -80,10 +80,12 @@ class Member:
 
     def team_site(self, site: str) -> str:
         """The team's name for one of this teammate's sites."""
-        site = self.agent.sites.info(site).name
-        if self.agent.sites.info(site).kind == "input" and site.startswith("state"):
-            return f"state.{self.name}{site.removeprefix('state')}"
-        return f"{self.name}.{site}"
+        if site not in self.agent.sites:  # A dictionary's, or else one that the team will refuse.
+            return f"{self.name}.{site}"
+        info = self.agent.sites.info(site)
+        if info.kind == "input" and info.name.startswith("state"):
+            return f"state.{self.name}{info.name.removeprefix('state')}"
+        return f"{self.name}.{info.name}"
 
 
 def agent_fields(agent: Agent) -> dict[str, Any]:

@@ -1,46 +1,70 @@
 """Taking an edit from a teammate to its team, and from a team to one of its parts."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias, TypeVar
 
 from jaxtyping import Bool
 from torch import Tensor
 
-from mechrl.core.edits import Edit, Rows
+from mechrl.core.agent import Agent
+from mechrl.core.detour import Detour
+from mechrl.core.edits import Condition, Edit, Rows, Splice, When
 from mechrl.core.inputs import Context, wants_second_argument
 from mechrl.core.output import Output
-from mechrl.core.sites import Site, SiteInfo
+from mechrl.core.sites import Site, SiteInfo, as_site
 from mechrl.rollouts.team_env import MASK
 from mechrl.teams.lineup import Lineup
+from mechrl.teams.members import Member
+
+Rename: TypeAlias = Callable[[str], str]
+Part = TypeVar("Part", bound=Agent)
 
 
-class TeammateEdit(Edit):
-    """An edit in one teammate's own terms, made in its team. Its context is that teammate's."""
+def lifted(lineup: Lineup, teammate: str, edit: Edit) -> Edit:
+    """An edit in one teammate's own terms as an edit of its team."""
+    if not isinstance(edit, Edit):
+        raise TypeError(f"This takes an edit such as mechrl.Steer, but got {edit!r}.")
+    member = lineup.members[teammate]
+    if isinstance(edit, Splice):
+        detour, when = _renamed(edit.detour, member.team_site), _lifted_when(edit.when, member)
+        return Splice(detour, error=edit.keeps_error, carry=edit.carry, when=when)
+    return _TeammateEdit(lineup, member, edit)
 
-    def __init__(self, lineup: Lineup, teammate: str, edit: Edit) -> None:
-        self.lineup, self.teammate, self.edit = lineup, teammate, edit
-        self.member = lineup.members[teammate]
-        site = Site(self.member.team_site(edit.site.name), edit.site.index)
-        # `active` asks the edit itself, so this `when` only says that there is one.
-        when = edit.when if isinstance(edit.when, range | None) else lambda obs: None
-        super().__init__(site, lambda rows: rows, carry=edit.carry, when=when)
+
+def splices_of(agent: Agent) -> list[Edit]:
+    """Edits that change nothing, and give another agent the sites of this one's dictionaries."""
+    return [Splice(x, error=True, carry=False, when=None) for x in agent.network.detours.values()]
+
+
+class _TeammateEdit(Edit):
+    """Gives the edit the context that it would have on the teammate alone."""
+
+    def __init__(self, lineup: Lineup, member: Member, edit: Edit) -> None:
+        self.lineup, self.name, self.edit = lineup, member.name, edit
+        site, when = member.team_site(edit.site.name), _lifted_when(edit.when, member)
+        super().__init__(Site(site, edit.site.index), lambda x: x, carry=edit.carry, when=when)
 
     def __repr__(self) -> str:
-        return f"{self.edit!r} on {self.teammate}"
+        return f"{self.edit!r} on {self.name}"
 
     def check(self, info: SiteInfo) -> None:
-        self.edit.check(self._own_info())
+        self.edit.check(replace(info, name=self.edit.site.name))
 
     def apply(self, rows: Rows, info: SiteInfo, context: Context) -> Rows:
-        return self.edit.apply(
-            rows, self._own_info(), narrowed(context, self.lineup, self.teammate)
-        )
+        own = narrowed(context, self.lineup, self.name)
+        return self.edit.apply(rows, replace(info, name=self.edit.site.name), own)
 
     def active(self, context: Context) -> Bool[Tensor, " batch"]:
-        return self.edit.active(narrowed(context, self.lineup, self.teammate))
+        return self.edit.active(narrowed(context, self.lineup, self.name))
 
-    def _own_info(self) -> SiteInfo:
-        return self.member.agent.sites.info(self.edit.site.name)
+
+def _lifted_when(when: When, member: Member) -> When:
+    if isinstance(when, Condition):
+        site = as_site(when.site)
+        return replace(when, site=Site(member.team_site(site.name), site.index))
+    return (lambda obs: when(member.sees(obs))) if callable(when) else when
 
 
 def narrowed(context: Context, lineup: Lineup, name: str) -> Context:
@@ -57,13 +81,39 @@ def narrowed(context: Context, lineup: Lineup, name: str) -> Context:
     return replace(context, source=own, read_unedited=read_unedited)
 
 
-def moved(edit: Edit, site: str | None, part: str) -> Edit:
-    """One of a team's edits at `site` of a `part` of it. None means that the part lacks the site."""
-    if site is None or not isinstance(edit.when, range | None) or wants_second_argument(edit.fn):
+def with_edits_of(team: Agent, part: Part, concerns: Callable[[str], bool], rename: Rename) -> Part:
+    """`part` with those of the team's edits whose site `concerns` it, under its own names."""
+    network, detours = part.network, team.network.detours.values()
+    for detour in detours:
+        if concerns(detour.target):
+            network = network.with_detour(_renamed(detour, rename))
+    part, edits = replace(part, network=network), []
+    for edit in team.edits:
+        site = next((x.target for x in detours if edit.site.name in x.names), edit.site.name)
+        if concerns(site):
+            edits.append(_lowered(edit, part, rename))
+    return replace(part, edits=tuple(edits))
+
+
+def _lowered(edit: Edit, part: Agent, rename: Rename) -> Edit:
+    site = rename(edit.site.name)
+    if isinstance(edit, _TeammateEdit):
+        if site == edit.edit.site.name:
+            return edit.edit
+        edit = edit.edit
+    is_plain = isinstance(edit.when, range | None) and not wants_second_argument(edit.fn)
+    if site not in part.sites or not is_plain:
         raise ValueError(
-            f"{edit!r} needs the whole team, so {part} cannot take it along. Work on the team, or "
-            "take the part from team.unedited() and edit that."
+            f"{edit!r} needs the whole team, so the {part.name} cannot take it along. Work on the "
+            "team, or take the part from team.unedited() and edit that."
         )
     own = copy.copy(edit)
     own.site = Site(site, edit.site.index)
+    if isinstance(own, Splice):
+        own.detour = _renamed(own.detour, rename)
     return own
+
+
+def _renamed(detour: Detour, rename: Rename) -> Detour:
+    names = {key: rename(getattr(detour, key)) for key in ("name", "source", "target")}
+    return Detour(code=detour.code, **names)

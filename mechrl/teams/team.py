@@ -24,7 +24,7 @@ from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.team_env import ACTIVE, TeamEnv
 from mechrl.teams.critic import Critic
 from mechrl.teams.members import Member
-from mechrl.teams.moving import TeammateEdit, narrowed
+from mechrl.teams.moving import lifted, narrowed
 from mechrl.teams.parts import is_a_teams
 from mechrl.teams.roster import CRITIC, Roster
 from mechrl.teams.teammate import Teammate
@@ -86,7 +86,7 @@ class Team(Agent):
 
     def on(self, name: str, edit: Edit) -> Edit:
         """An edit in a teammate's own terms, such as `Steer("fc1", ...)`, as one of the team."""
-        return TeammateEdit(self.roster.lineup, self.member(name).name, edit)
+        return lifted(self.roster.lineup, self.member(name).name, edit)
 
     def site(self, name: str, site: str) -> str:
         """The team's name for one of a teammate's sites."""

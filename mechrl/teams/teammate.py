@@ -11,7 +11,6 @@ from torch import Tensor
 from mechrl.adapters.pettingzoo import make_game
 from mechrl.core import tree
 from mechrl.core.agent import Agent
-from mechrl.core.edits import Edit
 from mechrl.core.errors import NotApplicableError
 from mechrl.rollouts.concepts import time_order
 from mechrl.rollouts.environments import innermost, is_instance
@@ -19,7 +18,7 @@ from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Column, Rollout, count_within, grouped, skeleton
 from mechrl.rollouts.team_env import ACTIVE, MASK
 from mechrl.teams.members import Member, agent_fields
-from mechrl.teams.moving import TeammateEdit, moved
+from mechrl.teams.moving import with_edits_of
 from mechrl.teams.parts import Part, is_a_teams
 from mechrl.teams.solo import SoloEnv
 
@@ -47,9 +46,9 @@ class Teammate(Part):
             "actions": replace(member.actions, masked=name in team.roster.rules.masked),
             "env": alone(team.env) if is_instance(team.env) else lambda: alone(team.env()),
             "make_env": lambda game_id: alone(make_game(game_id)),
-            "edits": tuple(_own_edit(e, member) for e in team.edits if _is_about(e, member)),
         }
-        return cls(**own, team=team, member=member)
+        teammate = cls(**own, team=team, member=member)
+        return with_edits_of(team, teammate, partial(_is_about, member), partial(_own_site, member))
 
     def env_for(self, game: Any) -> Any:
         return _alone(self.team, self.member, game)
@@ -150,22 +149,17 @@ def _in_team(team: "Team", member: Member) -> Agent:
     return member.agent.with_weights({**earlier, **own}) if own else member.agent
 
 
-def _is_about(edit: Edit, member: Member) -> bool:
-    first, second, *_ = [*edit.site.name.replace("[", ".").split("."), ""]
+def _is_about(member: Member, site: str) -> bool:
+    first, second, *_ = [*site.replace("[", ".").split("."), ""]
     if first == "obs":
         return second in (member.reads or [member.name])
     return member.name == (second if first == "state" else first)
 
 
-def _own_edit(edit: Edit, member: Member) -> Edit:
-    if isinstance(edit, TeammateEdit):
-        return edit.edit
-    site, name = edit.site.name, member.name
-    if site.startswith(f"{name}."):
-        site = site.removeprefix(f"{name}.")
-    elif not (member.reads and site.startswith("obs")):
-        site = site.replace(f".{name}", "", 1)
-    return moved(edit, site if site in member.agent.sites else None, f"team[{name!r}]")
+def _own_site(member: Member, site: str) -> str:
+    if site.startswith(("state.", *["obs."] * (not member.reads))):
+        return site.replace(f".{member.name}", "", 1)
+    return site.removeprefix(f"{member.name}.")
 
 
 def _turn_of_each_row(

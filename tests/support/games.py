@@ -25,7 +25,7 @@ class Patrol(ParallelEnv):
         return self.acts[agent]
 
     def state(self):
-        return np.float32([self.step_count, len(self.agents)])
+        return np.float64([self.step_count, len(self.agents)])
 
     def reset(self, seed=None, options=None):
         self.generator = np.random.default_rng(seed)

@@ -150,10 +150,11 @@ def test_epymarl_agents_get_their_index_last_action_and_padding():
     team = teams.from_epymarl(net, mixer=mixer, env=make, obs_last_action=True, state=True)
     assert_plays_as(team, make, decide)
     rollout = mechrl.record(team, steps=16, sites=[])[[1, 2, 3, 7]]
-    mixed = mixer(rollout.outputs.q.amax(-1), rollout.obs["state"]).flatten()
+    state = rollout.obs["state"].float()
+    mixed = mixer(rollout.outputs.q.amax(-1), state).flatten()
     torch.testing.assert_close(rollout.outputs.value, mixed)
     torch.testing.assert_close(team.critic()(rollout).value, mixed)
-    weights = mixer.hyper_w_1(rollout.obs["state"]).abs().view(4, 2, -1)
+    weights = mixer.hyper_w_1(state).abs().view(4, 2, -1)
     torch.testing.assert_close(team.mixing_weights(rollout), weights)
 
 

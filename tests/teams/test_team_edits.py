@@ -140,6 +140,35 @@ def test_an_autoencoder_is_spliced_into_one_part_of_the_team(team, site):
     assert who_changed(team, spliced, rollout) == [False, site == "b.relu", False]
 
 
+def test_a_splice_and_its_features_move_between_a_team_and_its_parts(team, rollout):
+    dictionary = mechrl.sae.train(
+        team["b"].view(rollout), site="relu", features=16, k=4, samples=2000
+    )
+    busiest = int(dictionary.encode(rollout["b.relu"]).sum(0).argmax())
+    edits = [dictionary.splice(), mechrl.Ablate(dictionary.feature(busiest))]
+    alone = team["b"].edited(*edits)
+    named = [
+        dictionary.splice("b.relu", name="code"),
+        mechrl.Ablate(mechrl.Site("code.features")[busiest]),
+    ]
+    for edited in (
+        team.edited(*(team.on("b", edit) for edit in edits)),
+        team.edited(*named),
+        teams.wrap([team["a"], alone, team["c"]], env=team.env),
+    ):
+        assert who_changed(team, edited, rollout) == [False, True, False]
+        torch.testing.assert_close(edited(rollout).logits[:, 1], alone(rollout).logits)
+        torch.testing.assert_close(edited["b"](rollout).logits, alone(rollout).logits)
+    assert not torch.equal(alone(rollout).logits, team["b"].edited(edits[0])(rollout).logits)
+
+
+def test_a_mixers_critic_takes_its_teammates_edits_along(net):
+    team = teams.wrap(net, teams.Mixer.additive(), env=partial(Patrol, THREE), outputs="q")
+    edited = team.edited(team.on("b", mechrl.Steer("fc1", PUSH)), mechrl.Ablate("obs.c"))
+    rollout = mechrl.record(edited, steps=12, sites=[])
+    torch.testing.assert_close(edited.critic()(rollout).value, rollout.outputs.q.amax(2).sum(1))
+
+
 def test_an_untrained_teams_parts_are_untrained_too(team, rollout):
     fresh = team.untrained()
     assert who_changed(team, fresh, rollout) == [True] * 3

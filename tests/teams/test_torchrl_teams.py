@@ -43,7 +43,7 @@ def categorical(network, group="agents"):
 def in_torchrl(rollout, *modules):
     data = TensorDict({OBS: torch.stack([rollout.obs[name] for name in "abc"], 1)}, len(rollout))
     if "state" in rollout.obs:
-        data["state"] = rollout.obs["state"]
+        data["state"] = rollout.obs["state"].float()
     with torch.no_grad(), envs.set_exploration_type(envs.ExplorationType.DETERMINISTIC):
         return TensorDictSequential(*modules)(data)
 
