@@ -63,7 +63,7 @@ def jobs(net):
             lambda x, copies: attr.Occlusion(net).attribute(
                 x, (4, 4, 4), (4, 4, 4), target=0, perturbations_per_eval=copies
             ),
-            [(16, 1), (32, 1), (64, 1), (16, 4), (64, 2)],
+            [(4, 8), (4, 16), (16, 4), (32, 1)],
         ),
         "integrated gradients": (
             ours(saliency.integrated_gradients),
@@ -108,9 +108,9 @@ def against_captum(count=64, *names):
         def run(x, setting, theirs=theirs):
             return torch.cat([theirs(some, setting[1]).detach() for some in x.split(setting[0])])
 
-        def cost(setting, run=run):
+        def cost(setting, run=run, tries=1 if name == "occlusion" else 2):
             some = frames[: max(setting[0], TUNING_FRAMES)]
-            return timed(lambda: run(some, setting), 1 if name == "occlusion" else 2)[1] / len(some)
+            return timed(lambda: run(some, setting), tries)[1] / len(some)
 
         cold = timed(lambda ours=ours: ours(frames))[1]
         repeats = 7 if cold < 0.1 else 2

@@ -92,7 +92,7 @@ class _Sheet:
         # The agent's own edits of the observation come after a mask, and before the graph's changes.
         is_plain = canvas.site not in variants.edits and not canvas.whole
         graph = self.block.graph if is_plain else None
-        self.on_graph = graph and self.block.on_graph([graph.sites[canvas.site]])
+        self.on_graph = self.block.on_graph([graph.sites[canvas.site]]) if graph else None
 
     def effects(self, room: Callable[[int], int]) -> Float[Tensor, "row mask *score"]:
         boxes, matters, before = self.masks.boxes, self._matters(), self.block.before[: self.count]

@@ -55,9 +55,13 @@ def gradient_over_samples(
             grid = points(rows, slice(first, first + samples))
             owners = every_row[rows].repeat_interleave(min(samples, count - first))
             flat = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), grid)
-            _, found = value_and_gradient(lambda point, rows=owners: fn(point, rows), flat)
+            _, found = value_and_gradient(partial(_for_rows, fn, owners), flat)
             tree.map_leaves(_add_samples, tree.take(totals, rows), found)
     return tree.map_leaves(lambda total: total.div_(count), totals)
+
+
+def _for_rows(fn: PointFunction, rows: Tensor, points: Tree) -> Tensor:
+    return fn(points, rows)
 
 
 def _add_samples(total: Tensor, gradient: Tensor | None) -> None:
@@ -77,19 +81,23 @@ def mean_gradient_on_graph(
     found = []
     for block in variants.blocks():
         rows = torch.arange(len(variants.inputs), device=variants.agent.device)[block.rows]
-        ends = tree.take((start, end), block.rows)
+        first, last = tree.take((start, end), block.rows)
 
         def on_hooks(points: Tree, within: Tensor, rows: Tensor = rows) -> Tensor:
             return fn(points, rows[within])
 
         plain = partial(mean_gradient, on_hooks, steps=steps, at_once=at_once)
         if block.graph is None:
-            found.append(plain(*ends))
+            found.append(plain(first, last))
             continue
         fast = _Split(block, block.graph, list(end))
-        sample = tree.take(ends, slice(2))
-        is_right = _close(fast.mean_gradient(*sample, 1, 2), plain(*sample, steps=1))
-        found.append(fast.mean_gradient(*ends, steps, at_once) if is_right else plain(*ends))
+        few, their_ends = tree.take((first, last), slice(2))
+        is_right = _close(
+            fast.mean_gradient(few, their_ends, 1, 2), plain(few, their_ends, steps=1)
+        )
+        found.append(
+            fast.mean_gradient(first, last, steps, at_once) if is_right else plain(first, last)
+        )
     return tree.concatenate(found)
 
 
@@ -140,7 +148,8 @@ class _Split:
         rows = torch.arange(batch, device=self.block.agent.device)
         for index in self.fixed:
             layout = self.graph.nodes[index].layout
-            values[index] = layout and layout.take(self.block.values[index], size, rows)
+            assert layout is not None
+            values[index] = layout.take(self.block.values[index], size, rows)
         for index in self.order:
             values[index] = self.graph.nodes[index].run(values, batch)
         return [values[index] for index in self.cut]

@@ -62,8 +62,8 @@ class Region:
         )
         if box != self.box:
             delta.zero_()
-        inside = delta.unflatten(0, (len(first), -1))[..., *_shared(self.box, box)]
-        terms = [term[..., *_shared(box, self.box)] for term in self.terms]
+        inside = delta.unflatten(0, (len(first), -1))[:, :, *_shared(self.box, box)]
+        terms = [term[:, :, *_shared(box, self.box)] for term in self.terms]
         if len(terms) == 1:
             inside.copy_(terms[0])
         else:
@@ -149,7 +149,7 @@ def _entry_by_entry(
 
 def _through_linear(layer: LinearOfMap, change: Region, base: Tensor) -> Tensor:
     box = (whole_box(change.base)[0], *change.box[1:])
-    added = layer.of_box(change.delta_in(box), *change.box[1:], change.base.shape[2])
+    added = layer.of_box(change.delta_in(box), box[1], box[2], change.base.shape[2])
     return added.unflatten(0, (-1, len(base))).add_(base).flatten(0, 1)
 
 

@@ -141,7 +141,7 @@ class _Layer:
 def _feature_map(masker: Masker, site: str | None) -> str:
     sites = masker.question.agent.sites
     infos = [sites.info(name) for name in sites]
-    maps = [x for x in infos if len(x.shape) == 3 and x.kind != "input" and x.shape[1:].numel() > 1]
+    maps = [x for x in infos if len(x.shape) == 3 and x.kind != "input" and max(x.shape[1:]) > 1]
     if masker.axes is None:
         raise NotApplicableError(
             f"Class activation maps need a picture, and {masker.name} is a vector. Use occlusion."

@@ -68,7 +68,7 @@ def picture_chart(pictures: Sequence[Image.Image], captions: Sequence[str]) -> a
     texts = base.mark_text(align="left", baseline="bottom", dy=-3, limit=WIDTH).encode(
         text="caption:N"
     )
-    return alt.layer(images, texts, view=alt.ViewBackground(stroke=None)).properties(
+    return alt.LayerChart(layer=[images, texts], view=alt.ViewBackground(stroke=None)).properties(
         width=int(frame["x"].max()) + WIDTH, height=int(frame["y"].max()) + height
     )
 
@@ -93,7 +93,7 @@ def bar_chart(values: Float[Tensor, "batch entry"], names: Sequence[str]) -> alt
         layers.append(
             alt.Chart(ticks).mark_tick(color=CONTROL, opacity=0.5, size=8).encode(*channels)
         )
-    return alt.layer(*layers).properties(width=420, height=alt.Step(22))  # type: ignore[return-value]
+    return alt.LayerChart(layer=layers).properties(width=420, height=alt.Step(22))
 
 
 def _overlays(saliency: "Saliency", part: str) -> alt.LayerChart:

@@ -31,9 +31,8 @@ def actor_and_critic(
     first = agent.run(agent.inputs(obs, state)[:1])
     has_critic = (first.value is not None or first.q is not None) and method != "sarfa"
     if method == "blur":
-        found = blur_each(
-            agent, obs, [policy_change, targets.value][: 1 + has_critic], state, **options
-        )
+        each: list[targets.Target] = [policy_change, targets.value]
+        found = blur_each(agent, obs, each[: 1 + has_critic], state, **options)
     else:
         heads: list[dict[str, Any]] = [{}, {"target": targets.value}][: 1 + has_critic]
         found = [METHODS[method](agent, obs, state=state, **head, **options) for head in heads]

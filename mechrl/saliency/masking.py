@@ -99,7 +99,8 @@ class Masker:
             {self.name: self.like_obs(maps)},
             channels="same",
             axes={self.name: self.axes},
-            **{"baseline": self.fill_name} | settings,
+            baseline=settings.pop("baseline", self.fill_name),
+            **settings,
         )
 
     def _drawn(self, masks: Tensor) -> Drawn:

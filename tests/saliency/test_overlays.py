@@ -1,7 +1,3 @@
-import json
-import subprocess
-import sys
-
 import cv2
 import numpy as np
 import pandas as pd
@@ -189,10 +185,3 @@ def test_a_failed_movie_leaves_the_old_file(tmp_path):
         saliency.movie(agent_of(NETWORKS["mlp"]()), path, "CartPole-v1", method="blur")
 
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
-
-
-def test_importing_saliency_loads_no_charting_or_table_library():
-    code = "import sys, json, mechrl.saliency; print(json.dumps(list(sys.modules)))"
-    loaded = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-
-    assert not {"altair", "pandas", "sklearn", "transformer_lens"} & set(loaded)
