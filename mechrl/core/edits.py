@@ -77,8 +77,11 @@ class Edit:
         edited = self.fn(copy, context) if self._wants_context else self.fn(copy)
         if edited is None or edited is copy:
             return copy
-        # An in-place ReLU downstream would overwrite a tensor that the user still holds.
-        return edited.clone() if isinstance(edited, Tensor) else edited
+        if not isinstance(edited, Tensor) or edited.shape != copy.shape:
+            return edited
+        # An in-place ReLU downstream would overwrite a tensor that the user still holds, and a
+        # view() there needs the site's own memory layout.
+        return torch.empty_like(copy, dtype=edited.dtype).copy_(edited)
 
     def active(self, context: Context) -> Bool[Tensor, " batch"]:
         """The rows in which `when` holds."""

@@ -27,7 +27,7 @@ class Site:
         return Site(self.name, index)
 
     def __str__(self) -> str:
-        return self.name if self.index is None else f"{self.name}[{self.index}]"
+        return self.name if self.index is None else f"{self.name}[{_as_typed(self.index)}]"
 
     def select(self, rows: Shaped[Tensor, "batch *site"]) -> Shaped[Tensor, "batch *part"]:
         """This site's part of the whole site's activations."""
@@ -47,6 +47,16 @@ class Site:
             return everything if self.index is None else everything[self.index]
         except IndexError as error:
             raise IndexError(f"{self} does not fit a site of shape {tuple(shape)}.") from error
+
+
+def _as_typed(index: Any) -> str:
+    """A slice as it is written between brackets. Other indices keep the form that recordings name."""
+    if isinstance(index, slice):
+        ends = [index.start, index.stop, *[index.step] * (index.step is not None)]
+        return ":".join("" if end is None else str(end) for end in ends)
+    if isinstance(index, tuple) and any(isinstance(part, slice) for part in index):
+        return ", ".join(map(_as_typed, index))
+    return str(index)
 
 
 def as_site(site: "str | Site") -> Site:
