@@ -137,8 +137,9 @@ class Tracker(BaseCallback):
         if not self.updates:
             self._begin()
         share = 1 - (1 - RESCALING) ** count if self.updates else 1.0
-        self._characteristic.rescale(quantity, share)
-        self._values.rescale(ends, share)
+        if not self._subject.choices:  # Probabilities have a unit of their own.
+            self._characteristic.rescale(quantity, share)
+            self._values.rescale(ends, share)
         batches = torch.randint(len(x), (2, count, self.batch_size), generator=self._generator)
         for rows in batches[0]:
             weights = importance.batch_weights(ratios[rows], self.weights, self.clip)

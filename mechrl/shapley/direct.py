@@ -103,7 +103,7 @@ def prepared(subject: Subject, states: Any, at: Any) -> tuple[Population, Rows]:
 def exact_in(population: Population, explained: Rows, steps: int, seed: int) -> Explanation:
     require_positive(steps=steps)
     subject = population.subject
-    if not population.repeats:
+    if not population.can_match:
         raise NotApplicableError(
             "Exact values condition on states that match exactly, but these (almost) never repeat, "
             f"as continuous ones do not. {OTHER_WAYS} If you know their weights, pass "

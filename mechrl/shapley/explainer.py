@@ -101,7 +101,7 @@ class Explainer(Stored):
         chances = torch.ones(len(held_out)) if shares is None else shares[held_out]
         generator = torch.Generator().manual_seed(seed)
         # A steady state lists each state once, so it is drawn from as play would.
-        is_listed = population.rows.episode is None and shares is not None
+        is_listed = population.rows.is_steady_state
         count = STATES_CHECKED if is_listed else min(STATES_CHECKED, int((chances > 0).sum()))
         drawn = torch.multinomial(chances, count, shares is not None, generator=generator)
         rows = held_out[drawn]

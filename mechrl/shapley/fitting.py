@@ -135,7 +135,7 @@ def _require_learnable(population: Population, recipe: Recipe, experience: Rollo
 
 def _held_out(rows: Rows, seed: int) -> Bool[Tensor, " row"]:
     """A tenth of the episodes. A steady state or a short list has no row to spare."""
-    if len(rows) < FEWEST_ROWS_TO_SPARE or (rows.episode is None and rows.weights is not None):
+    if len(rows) < FEWEST_ROWS_TO_SPARE or rows.is_steady_state:
         return torch.zeros(len(rows), dtype=torch.bool)
     ids, episode = episodes_or_stretches(rows).unique(return_inverse=True)
     order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(seed))

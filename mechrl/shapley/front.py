@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import torch
 
 from mechrl.core.agent import Agent
-from mechrl.core.errors import UnknownNameError
+from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.engine.coalitions import CHEAP_PLAYERS, MOST_EXACT_PLAYERS, SAMPLES
 from mechrl.rollouts.rollout import Rollout
 from mechrl.shapley.conditional import REPLICATES
@@ -20,6 +20,7 @@ Method: TypeAlias = Literal["auto", "exact", "sampled", "amortised"]
 
 # Rough seconds on one core: a fit, and one unit of each other method's work.
 FITTING, PER_TABLE_ENTRY, PER_COMPARISON, PER_PRODUCT, PER_STEP = 10.0, 1.5e-9, 3e-9, 3e-11, 2e-5
+LONGEST_PLAY = 300.0
 
 
 def explain(
@@ -80,5 +81,12 @@ def cheapest(population: Population, explained: Rows, samples: int | None) -> st
     seconds = coalitions * len(population) * (PER_COMPARISON + columns * PER_PRODUCT)
     if is_outcome and explained.step is not None:
         seconds += (subject.choices or coalitions) * (int(explained.step.max()) + 200) * PER_STEP
-    can_be_fitted = len(subject.features) > 1 and (subject.complete or not is_outcome)
-    return "amortised" if can_be_fitted and games * seconds > FITTING else "sampled"
+    if is_outcome and not is_modelled:
+        # One action's effect on a long return is too faint to learn well, so that is never chosen.
+        if games * seconds > LONGEST_PLAY:
+            raise NotApplicableError(
+                f"Playing out the outcomes of {games:,} states would take about "
+                f"{games * seconds / 60:,.0f} minutes. Pick fewer with at=, or name a method."
+            )
+        return "sampled"
+    return "amortised" if len(subject.features) > 1 and games * seconds > FITTING else "sampled"

@@ -59,6 +59,11 @@ def kernel_coalitions(rows: int, players: int, generator: torch.Generator) -> Co
     return keys <= torch.from_numpy(np.sort(keys.numpy())).gather(2, last)
 
 
+def _resize(scale: Tensor, wanted: Tensor, share: float) -> None:
+    """Once set, a unit only grows: what is learned in a tiny one would be blown up when it recovers."""
+    scale.lerp_(wanted if share == 1 else wanted.maximum(scale), share)
+
+
 class CharacteristicLearner:
     """Learns the quantity's mean given some features, by predicting it with the others hidden.
 
@@ -76,7 +81,7 @@ class CharacteristicLearner:
     def rescale(self, quantity: Float[Tensor, "row value"], share: float = 1.0) -> None:
         """Move the outputs' units a `share` of the way to those of this sample."""
         self.centre.lerp_(quantity.mean(0), share)
-        self.scale.lerp_(quantity.std(0, correction=0).clamp_min(1e-8), share)
+        _resize(self.scale, quantity.std(0, correction=0) + 1e-8, share)
 
     def _raw(self, x: Tensor, present: Coalitions) -> Float[Tensor, "row coalition value"]:
         mask = present.float().expand(len(x), -1, -1)
@@ -161,7 +166,7 @@ class ShapleyLearner:
         centre = ends.mean((0, 1))
         sizes = [x.square().mean().sqrt() for x in (ends[:, 0] - ends[:, 1], ends - centre)]
         self.model.centre.lerp_(centre, share)
-        self.model.scale.lerp_(torch.stack(sizes).clamp_min(1e-3 * sizes[1] + 1e-8), share)
+        _resize(self.model.scale, torch.stack(sizes).clamp_min(1e-3 * sizes[1] + 1e-8), share)
 
     def update(
         self,

@@ -90,7 +90,7 @@ class Perceptron(Stored):
 
 
 class Adam:
-    """torch's fused Adam without the Optimizer class, which costs more than a step of these networks."""
+    """torch's fused Adam without the Optimizer class, which costs more than these networks do."""
 
     def __init__(self, network: Perceptron) -> None:
         self.parameters = [each.requires_grad_() for each in network.parameters]

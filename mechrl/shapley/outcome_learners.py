@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
@@ -45,7 +45,7 @@ class Masked(NamedTuple):
 Masking = Callable[[Int[Tensor, " row"]], tuple[Int[Tensor, " row"], Masked]]
 
 TARGET_RATE = 0.1
-# How often the explained state is the one at hand, and how often the next: elsewhere little is at stake.
+# How often the explained state is the one at hand, and the next. Elsewhere little is at stake.
 AT_HAND, NEXT = 0.5, 0.25
 
 
@@ -129,7 +129,7 @@ class OffPolicyOutcome(OutcomeLearner):
     def _sizes(self) -> tuple[int, int]:
         columns, actions = len(self.layout.encoding), self.subject.width
         if not self.subject.choices:
-            return columns + actions, 1
+            return columns, 1 + 2 * actions
         return 2 * columns + 1 + self.tag_size if self.revisits else columns, 1 + actions
 
     def _q(
@@ -137,13 +137,15 @@ class OffPolicyOutcome(OutcomeLearner):
     ) -> Tensor:
         """The return after acting by `now` in x."""
         inputs = [self.encoded[x]]
-        if not self.subject.choices:
-            return network(torch.cat([*inputs, now / self.action_scale], dim=1))[:, 0]
         if self.revisits:
             inputs += [self.encoded[e], (x == e)[:, None], masked.tag]
-        found = network(torch.cat(inputs, dim=1))
-        # A value and advantages, since the differences between actions are what is explained.
-        return found[:, 0] + (found[:, 1:] * (now - self.policy[x])).sum(1)
+        found, change = network(torch.cat(inputs, dim=1)), now - self.policy[x]
+        if not self.subject.choices:
+            change = change / self.action_scale
+            change = torch.cat([change, change.square() / 2], dim=1) / 2
+        # A value and advantages, since the differences between actions are what is explained. Those
+        # of a continuous action are quadratic about the agent's own.
+        return found[:, 0] + (found[:, 1:] * change).sum(1)
 
     def _worth(self, network: Perceptron, x: Tensor, e: Tensor, masked: Masked) -> Tensor:
         return self._q(

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +14,11 @@ from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.tree import Tree
 from mechrl.shapley.subject import Rows, Subject, part_of
 
-# States count as repeating unless more than this share of the rows is one of a kind, or else some
-# feature's value is one of a kind in more than half of them, as a continuous one's is.
-MOST_LONE_STATES, MOST_LONE_VALUES, FEW_VALUES = 0.9, 0.5, 64
+# A state that was seen once matches only itself, which spreads its credit evenly. These are the
+# largest shares of such rows at which exact matches are allowed, and at which they are chosen.
+LONE_ALLOWED, LONE_CHOSEN, LONE_CHOSEN_FOR_CONCEPTS = 0.9, 0.6, 0.2
+# A feature whose value is one of a kind in more rows than this, and in most, is continuous.
+FEW = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,15 +116,22 @@ class Population:
         return float((self.state_of.bincount() == 1).sum() / len(self.rows))
 
     @cached_property
-    def repeats(self) -> bool:
-        """Whether states recur, so that conditioning can go by exact matches."""
-        if self.rows.episode is None and self.rows.weights is not None:
+    def can_match(self) -> bool:
+        """Whether states recur at all, so that conditioning can go by exact matches."""
+        if self.rows.is_steady_state:
             return True
-        if self.lone_share > MOST_LONE_STATES:
+        if self.lone_share > LONE_ALLOWED:
             return False
         visits = self.state_of.bincount()
         lone = max(int((column.bincount(visits) == 1).sum()) for column in self.codes.T)
-        return lone <= max(MOST_LONE_VALUES * len(self.rows), FEW_VALUES)
+        return lone <= max(len(self.rows) / 2, FEW)
+
+    @cached_property
+    def repeats(self) -> bool:
+        """Whether they recur enough for exact matches to beat nearest neighbours."""
+        most = LONE_CHOSEN_FOR_CONCEPTS if self.subject.features.concepts else LONE_CHOSEN
+        is_rare = self.lone_share <= max(most, FEW / len(self.rows))
+        return self.can_match and (is_rare or self.rows.is_steady_state)
 
     def locate(self, keys: Float[Tensor, "row key"]) -> Int[Tensor, " row"]:
         """Each key's state, or -1 where it was never visited."""
@@ -132,12 +140,14 @@ class Population:
         return found.where(found < len(self), -1)
 
     def describe(self) -> str:
-        if self.rows.episode is None and self.rows.weights is not None:
+        if self.rows.is_steady_state:
             return f"the given steady state of {len(self):,} states"
-        lone = f", {self.lone_share:.0%} of them in states seen once" if self.repeats else ""
+        lone = f", {self.lone_share:.0%} of them in states seen once" if self.can_match else ""
         return f"a steady state taken from {len(self.rows):,} steps{lone}"
 
-    def spread_out(self, values: Float[Tensor, "row player *value"]) -> Any:
+    def spread_out(
+        self, values: Float[Tensor, "row player *value"]
+    ) -> Float[Tensor, "row feature *value"]:
         """Values for the live features, with zeros for the others."""
         shape = (len(values), len(self.subject.features), *values.shape[2:])
         return values.new_zeros(shape).index_copy_(1, self.live, values)

@@ -24,6 +24,8 @@ from mechrl.shapley.features import FeatureGroups, FeatureSource, find_features,
 
 Kind: TypeAlias = Literal["behaviour", "outcome", "prediction"]
 WAYS_TO_ACT = ("greedy", "sample")
+# A logit cannot say "never", and a loop that is left this rarely must count as endless.
+IMPOSSIBLE = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @property
+    def is_steady_state(self) -> bool:
+        """Whether the rows list states with their weights, and not steps of play."""
+        return self.episode is None and self.weights is not None
 
     def __getitem__(self, rows: Tensor) -> "Rows":
         rest = (None if x is None else x[rows] for x in (self.episode, self.step, self.weights))
@@ -204,7 +211,7 @@ class Subject:
         else:
             scores = output.scores.cpu().double()
         if self.act == "sample":
-            policy = scores.softmax(-1)
+            policy = functional.threshold(scores.softmax(-1), IMPOSSIBLE, 0.0)
         else:
             policy = _shares(scores == scores.amax(-1, keepdim=True))
         if not self.epsilon:
