@@ -56,7 +56,7 @@ def main(count=100, steps=48):
     options = {"fill": 0.0, "steps": steps, "spacing": "even", "control": False}
 
     _, cold = timed(lambda: deletion(agent, rows, maps, **options))
-    ours, warm = timed(lambda: deletion(agent, rows, maps, **options), 3)
+    ours, warm = timed(lambda: deletion(agent, rows, maps, **options), 8)
     _, both = timed(lambda: deletion(agent, rows, maps, **options | {"control": True}))
     peer = {
         (form, size): timed(
