@@ -69,7 +69,7 @@ def credit(
     typer.echo(found)
     if found.baseline and baseline in (None, "background"):
         typer.echo(
-            "Against the recording itself, mean credit is zero but for chance. Read its size."
+            "Against the recording itself, mean credit is zero but for chance. To see who contributes, use --baseline noop or --check."
         )
     if found.interactions:
         typer.echo(f"\n{found.interactions}")

@@ -19,6 +19,7 @@ BUDGET = Budget(steps=2500, episodes=20, max_steps=200)
 HORIZON, BRANCHES, MAP_STATES, MOST_PLAYED, MOST_NAMED, DRAWS = 10, 800, 300, 8, 4, 64
 # Pairs cost the square of the team's size, so a large team's get fewer draws.
 FEW_DRAWS, FEW_TEAMMATES = 4, 6
+STRONG = 0.7
 
 
 def credit(study: Study) -> Iterator[Panel]:
@@ -78,7 +79,8 @@ def agreement(study: Study) -> Iterator[Panel]:
         "Sitting out one step costs every teammate alike, so nothing tests the critic's credit."
     )
     if math.isfinite(among.mean):
-        verdict = "tracks" if among.low > max(shuffled, 0) else "is not shown to track"
+        verdict = "tracks" if among.low > STRONG else "partly tracks"
+        verdict = verdict if among.low > max(shuffled, 0) else "is not shown to track"
         finding = (
             f"The critic's credit {verdict} which teammate matters at each step: its correlation "
             f"with the environment's is {among:.2f}, against {shuffled:.2f} with shuffled steps."
@@ -88,6 +90,10 @@ def agreement(study: Study) -> Iterator[Panel]:
         f"next {HORIZON} rewards are compared. The correlation is among teammates, with each step's "
         "mean taken out."
     )
+    if "baseline" not in options:
+        caption += (
+            " A critic that reads no actions can predict the return well and still score zero."
+        )
     code = (
         f"truth = {_call('importance', f'rollout[::{every}], env', {'horizon': HORIZON})}\n"
         f"mechrl.teams.agreement({_call('attribute', f'rollout[::{every}]', options)}, truth)"
@@ -106,13 +112,13 @@ def interactions(study: Study) -> Iterator[Panel]:
     if whole.interactions.strength.max() > 1e-4 * typical:
         first, second, size = _strongest(whole.interactions)
         finding = (
-            f"In the critic's value, {first} and {second} interact most: by {size:.3g}, where a "
-            f"teammate's own credit is typically {typical:.3g}."
+            f"The strongest interaction in the critic's value is of {first} with {second}: {size:.3g}, "
+            f"where a teammate's own credit is typically {typical:.3g}."
         )
     caption = (
         "What two teammates add to the value together beyond what they add apart. The graph shows "
         "its mean size, and the grid its mean: orange pairs complement each other, and blue ones "
-        "stand in for each other."
+        "stand in for each other. Inputs that only make sense together also show as orange."
     )
     code = _call("attribute", f"rollout[::{every}]", options) + ".interactions"
     yield Panel("Who works with whom", [finding], whole.interactions, caption, code)

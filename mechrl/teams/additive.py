@@ -74,7 +74,10 @@ def find_cut(subject: Subject, masks: Masks) -> Cut | None:
     if masks.shown:  # An entry that needs two players is no one player's term.
         return None
     example = tree.map_leaves(lambda leaf: leaf[:1].clone(), subject.point)
-    graph = capture(_Unsurveyed(subject), Inputs(example), [])
+    try:
+        graph = capture(_Unsurveyed(subject), Inputs(example), [])
+    except RuntimeError:  # As for weights made in inference mode. A real error comes again later.
+        return None
     if graph is None:
         return None
     owners, mixing = _sort_nodes(graph, masks)

@@ -144,7 +144,7 @@ def _averaged(
     blocks, by_draw = [], torch.zeros((), dtype=torch.double)
     for game, shares in solved:
         columns = [shares.values, shares.full, shares.empty, shares.errors]
-        if game.draws > 1:
+        if game.draws > 1 or reference.is_sample:
             values, full, empty, errors = map(game.by_draw, columns)
             columns = [values.mean(1), full.mean(1), empty.mean(1), errors.norm(dim=1) / game.draws]
             by_draw = by_draw + values.sum(0)

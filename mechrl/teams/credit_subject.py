@@ -123,6 +123,8 @@ def _of_team(
 ) -> Subject:
     critic = team.critic(of)
     rollout = obs if isinstance(obs, Rollout) else None
+    if rollout is not None and not len(rollout):
+        raise ValueError("This part of the rollout has no rows to explain.")
     if rollout is not None and actions is not None:
         raise ValueError(
             "A rollout carries its own actions. Leave actions= out, or pass rollout.obs."

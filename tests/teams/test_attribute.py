@@ -259,6 +259,15 @@ def test_terms_hold_the_part_that_is_not_explained(from_terms):
     assert from_terms == [1]
 
 
+def test_weights_from_inference_mode_and_a_single_draw_work(from_terms):
+    point = states(20, "abcde")
+    with torch.inference_mode():
+        critic = Joint(*point)
+    credit = attribute(critic, *point, draws=1, episode=torch.arange(20))
+    assert credit.relative_error < 1e-5
+    assert credit.to_frame()["low"].isna().all()
+
+
 def test_the_critic_the_inputs_and_the_random_state_are_left_alone():
     obs, actions = states(20)
     critic = Joint(obs, actions)

@@ -208,6 +208,7 @@ def test_foragers_need_each_other_in_the_environment_and_in_the_mixer(agents):
             lambda team, rows: teams.importance(team, rows, partial(Patrol, THREE, dies={"a": 1})),
             "does not repeat",
         ),
+        (lambda team, rows: teams.attribute(team, rows[:0]), "no rows"),
         (lambda team, rows: teams.attribute(team, rows, rows.actions), "its own actions"),
         (lambda team, rows: teams.attribute(team, rows, critic_of="d"), "named 'd'"),
         (lambda team, rows: teams.attribute(team["a"], rows), "needs a Team"),
