@@ -45,17 +45,20 @@ def crp(
         rules: `lrp`'s `rule`, `epsilon`, `gamma`, `attention` and `box`.
     """
     question, info = Question(agent, obs, state, target), site_of(agent, concept)
+    if info.kind == "input":
+        raise ValueError(
+            f"crp needs a hidden concept. For a part of {info.name!r}, index lrp's values."
+        )
     order = list(agent.sites)
     if site is not None and order.index(agent.sites.info(site).name) > order.index(info.name):
         raise ValueError(f"site={site!r} comes after the concept's site, {info.name!r}.")
     blocks = propagate_blocks(question, [info.name], **rules)
     value, multipliers = tree.concatenate([(x.value, x.multipliers[info.name]) for _, x in blocks])
     through = _Through(info.name, torch.clone, within(concept, info)(multipliers))
-    found = explain(Question(agent, question.inputs, None, through), "crp", site, **rules)
+    found = explain(question.about(through), "crp", site, **rules)
     named = str(concept) if isinstance(concept, Site) else f"a direction at {info.name}"
-    settings = {**found.settings, "target": target_name(target), "concept": named}
-    episode = tree.map_leaves(Tensor.cpu, question.episode)
-    return replace(found, target=value.cpu(), episode=episode, settings=settings)
+    settings = {**found.settings, "target": question.target_name, "concept": named}
+    return replace(found, target=value.cpu(), settings=settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +106,7 @@ def unit_relevance(
         {x.name: by_channel(cache[x.name] * block.multipliers[x.name], x) for x in infos}
         for cache, block in propagate_blocks(question, [info.name for info in infos], **rules)
     ]
-    settings = {"agent": agent.name, "target": target_name(target), "by": "channel", **rules}
+    settings = {"agent": agent.name, "target": question.target_name, "by": "channel", **rules}
     return UnitRelevance(tree.concatenate(blocks), None, question.episode, settings=settings)
 
 
@@ -113,7 +116,10 @@ def site_of(agent: Agent, concept: Concept) -> SiteInfo:
             f"A concept is a part of a site, such as mechrl.Site('relu2')[7], or a Direction, but "
             f"got {concept!r}."
         )
-    return agent.sites.info(concept.name if isinstance(concept, Site) else concept.site)
+    info = agent.sites.info(concept.name if isinstance(concept, Site) else concept.site)
+    if isinstance(concept, Direction) and info.kind == "input":
+        raise ValueError(f"Relevance along a direction needs a hidden site, but got {info.name!r}.")
+    return info
 
 
 def within(concept: Concept, info: SiteInfo) -> Callable[[Rows], Rows]:
@@ -140,10 +146,6 @@ def is_per_channel(direction: Direction, info: SiteInfo) -> bool:
             f"{tuple(info.shape)}, nor its channels."
         )
     return shape.numel() != info.shape.numel()
-
-
-def target_name(target: Target) -> str:
-    return getattr(target, "__name__", getattr(target, "site", "custom"))
 
 
 def _whole(site: Site) -> str:

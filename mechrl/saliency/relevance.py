@@ -1,8 +1,7 @@
 """Layer-wise relevance propagation for an agent: to its input, to a site, and through a concept."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +12,12 @@ from torch import Tensor
 from mechrl.core import targets, tree
 from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
-from mechrl.core.edits import Edit
 from mechrl.core.errors import DivergedError, NotApplicableError, UnknownNameError, require_memory
 from mechrl.core.inputs import Context
 from mechrl.core.output import Output
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
+from mechrl.engine.blocks import run_rows
 from mechrl.engine.relevance import Propagated, Rules, propagate
 from mechrl.engine.relevance.layers import Attention, RuleName, identity
 from mechrl.saliency.continuous import continuous_parts
@@ -99,30 +98,18 @@ def lrp(
 
 def explain(question: Question, method: str, site: str | None, **options: Any) -> Relevance:
     """Relevance at the input or at `site`, as a result. `options` are `lrp`'s rules."""
-    whole = site is None or site in question.leaves
-    if site is not None and whole and site not in input_parts(question):
-        raise NotApplicableError(f"{site!r} is read as codes. Pass site= a later site.")
-    sites = [] if site is None or whole else [question.agent.sites.info(site).name]
+    sites = [] if site is None else [question.agent.sites.info(site).name]
     size = 8 * len(question) * sum(question.agent.sites[name].numel() for name in sites)
     require_memory(size, f"A result at {site!r}", "Explain fewer rows at a time.")
-    found, question.value, leaked = tree.concatenate(
-        [
-            (
-                {x: at[x] * block.multipliers[x] for x in sites} or block.relevance,
-                block.value,
-                block.leaked,
-            )
-            for at, block in propagate_blocks(question, sites, **options)
-        ]
-    )
-    settings = options | {"box": options.get("box") is not None}
+    blocks = []
+    for at, block in propagate_blocks(question, sites, **options):
+        found = {x: at[x] * block.multipliers[x] for x in sites if x not in question.leaves}
+        blocks.append((found or block.relevance, block.value, block.leaked))
+    found, question.value, leaked = blocks[0] if len(blocks) == 1 else tree.concatenate(blocks)
+    settings: dict[str, Any] = options | {"box": options.get("box") is not None}
     plain = question.result(method, found, explained=question.value, **settings)
     parts = {part.name: getattr(plain, part.name) for part in fields(plain)}
     return Relevance(**parts, leaked=leaked.cpu())
-
-
-def input_parts(question: Question) -> list[str]:
-    return continuous_parts(question, "Pass site= a later site, or use token_relevance for text.")
 
 
 def propagate_blocks(
@@ -135,36 +122,52 @@ def propagate_blocks(
 ) -> Iterator[tuple[Points, Propagated]]:
     """For each block of rows, the activations at `sites`, and what propagation found."""
     agent = question.agent
-    named = _weights_by_layer(agent, rule) if isinstance(rule, Mapping) else {}
-    by_weight = {weight: rule[name] for name in named for weight in named[name]}  # type: ignore[index]
+    by_layer = rule if isinstance(rule, Mapping) else {}
+    named = _weights_by_layer(agent, by_layer)
+    by_weight = {weight: by_layer[name] for name in named for weight in named[name]}
     rules = Rules("epsilon" if isinstance(rule, Mapping) else rule, by_weight=by_weight, **options)
-    try:
-        names = input_parts(question)
-    except NotApplicableError:
-        if not sites:
-            raise
-        # All that codes lead to must count as signal, or products would be shared out wrongly.
-        names, sites = [], list(dict.fromkeys([*sites, *embedding_sites(agent)]))
+    names, hidden = _sources(question, sites)
     bounds = None if box is None else _bounds(question, names, box)
     for rows in question.blocks():
-        points = {name: as_float(question.leaves[name][rows]) for name in names}
-        zeros = {x: torch.zeros(len(rows), *agent.sites[x], device=agent.device) for x in sites}
-        seen: dict[str, Any] = {}
-        block = propagate(
-            partial(_target, question, rows, seen),
-            points,
-            rules,
-            offsets=zeros,
-            box=bounds and tuple(points | tree.take(bound, rows) for bound in bounds),  # type: ignore[arg-type]
-        )
+        points = {name: as_float(question.leaves[name][rows[0] : rows[-1] + 1]) for name in names}
+        zeros = {x: torch.zeros(len(rows), *agent.sites[x], device=agent.device) for x in hidden}
+        ends = bounds and tuple(points | tree.take(bound, rows) for bound in bounds)
+        seen: dict[str, Tensor] = {}
+        run = partial(_target, question, rows, seen)
+        block = propagate(run, points, rules, offsets=zeros, box=ends)  # type: ignore[arg-type]
         for name in named:
             if block.weights_met.isdisjoint(named[name]):
                 raise ValueError(f"rule= names {name!r}, which has no weights that a rule meets.")
-        for site, multipliers in block.multipliers.items():
-            if not multipliers.sum().isfinite():
+        # An input has its relevance and no multipliers, so it is given as that relevance times ones.
+        multipliers = block.multipliers | {x: block.relevance[x] for x in sites if x in names}
+        seen |= {x: torch.ones_like(points[x]) for x in sites if x in names}
+        for site in sites:
+            if not multipliers[site].sum().isfinite():
                 raise DivergedError(f"The relevance at {site!r} is NaN or infinite.")
         # A masked attention score is infinite, and has no relevance.
-        yield {x: torch.cat([*seen[x].values()]).nan_to_num(torch.nan, 0, 0) for x in sites}, block
+        activations = {x: seen[x].detach().nan_to_num(torch.nan, 0, 0) for x in sites}
+        yield activations, replace(block, multipliers=multipliers)
+
+
+def _sources(question: Question, sites: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The parts of the input that relevance can reach, and the hidden sites to read it at."""
+    hidden = [site for site in sites if site not in question.leaves]
+    try:
+        names = continuous_parts(
+            question, "Pass site= a later site, or use token_relevance for text."
+        )
+    except NotApplicableError:
+        if not hidden:
+            raise
+        # All that codes lead to must count as signal, or products would be shared out wrongly.
+        names, hidden = [], list(dict.fromkeys([*hidden, *embedding_sites(question.agent)]))
+    example = run_rows(question.agent, question.inputs, slice(1), hidden).cache if hidden else {}
+    floats = [site for site, x in (example or {}).items() if x.is_floating_point()]
+    for site in set(sites) - {*names, *floats}:
+        raise NotApplicableError(
+            f"{site!r} holds codes, which have no relevance. Use a later site."
+        )
+    return names, hidden
 
 
 def embedding_sites(agent: Agent) -> list[str]:
@@ -177,17 +180,9 @@ def _target(
     question: Question, rows: Tensor, seen: dict[str, Any], points: Points, offsets: Points
 ) -> Float[Tensor, " row"]:
     """The target with `offsets` added to their sites, whose activations are left in `seen`."""
-
-    def add(site: str, activations: Tensor, context: Context) -> Tensor:
-        # By first row, as some networks take one at a time, and some steps run twice.
-        seen[site].setdefault(int(context.rows[0]), activations.data)
-        return activations + offsets[site][context.rows - rows[0]]
-
-    seen |= {site: {} for site in offsets}
-    agent, probed = question.agent, copy.copy(question)
-    edits = [Edit(site, partial(add, site), carry=not agent.window) for site in offsets]
-    probed.agent = agent.edited(*edits) if edits else agent
-    return probed.as_it_is(points, rows)
+    output = question.run({**points, **offsets}, rows, added=bool(offsets))
+    seen |= output.cache or {}
+    return question.measure_real(output, rows)
 
 
 def _weights_by_layer(agent: Agent, rule: Mapping[str, str]) -> dict[str, list[int]]:

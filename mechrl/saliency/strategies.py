@@ -162,9 +162,10 @@ def _shares(saliency: Saliency, part: str | None) -> tuple[Tensor, Tensor]:
         maps = functional.adaptive_avg_pool2d(maps, tuple(min(x, GRID) for x in maps.shape[1:]))  # type: ignore[arg-type]
     sums, sizes = planes.sum((2, 3)), torch.linalg.vector_norm(planes, 1, (2, 3))
     channels = torch.stack([(sums + sizes).clamp(min=0), (sums - sizes).clamp(max=0)], 1).float()
-    return functional.normalize(maps, 1, (1, 2), 1e-30), functional.normalize(
-        channels, 1, (1, 2), 1e-30
+    maps, channels = (
+        x / x.abs().sum((1, 2), keepdim=True).clamp(min=1e-30) for x in (maps, channels)
     )
+    return maps, channels
 
 
 def _splits(

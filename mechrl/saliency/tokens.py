@@ -16,7 +16,6 @@ from mechrl.core.lens import bridges
 from mechrl.core.result import Result
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.saliency.concepts import target_name
 from mechrl.saliency.question import Question
 from mechrl.saliency.relevance import chosen_lead, embedding_sites, propagate_blocks
 
@@ -156,7 +155,7 @@ def token_relevance(
     text = {id_: tokenizer.decode([id_]) for id_ in ids.unique().tolist()}
     found = (*tree.concatenate(blocks), question.episode, question.inputs.step)
     values, *rest = tree.map_leaves(Tensor.cpu, found)
-    about = {"agent": agent.name, "target": target_name(target), "part": name, "site": site}
+    about = {"agent": agent.name, "target": question.target_name, "part": name, "site": site}
     tokens = [[text[id_] for id_ in row] for row in ids.tolist()]
     return TokenRelevance(values, tokens, *rest, settings=about | {"seed": seed, **rules})
 

@@ -22,7 +22,6 @@ from mechrl.saliency.concepts import (
     Rows,
     is_per_channel,
     site_of,
-    target_name,
     unit_relevance,
 )
 from mechrl.saliency.question import Question
@@ -167,11 +166,11 @@ def decompose_value(
     values, control = tree.concatenate(blocks)
     if not (values[:, :-1] != 0).any():
         raise NotApplicableError(
-            f"No relevance reaches {info.name!r} from {target_name(target)}. If the critic has layers "
+            f"No relevance reaches {info.name!r} from {question.target_name}. If the critic has layers "
             "of its own, take the concepts from those."
         )
     found = tree.map_leaves(Tensor.cpu, (values, control, question.episode, question.inputs.step))
-    about = {"agent": agent.name, "target": target_name(target), "site": info.name, "seed": seed}
+    about = {"agent": agent.name, "target": question.target_name, "site": info.name, "seed": seed}
     names = [*map(str, concepts), REST, OUTSIDE]
     return ValueParts(found[0], names, *found[1:], settings=about | {"top": chosen, **rules})
 

@@ -95,6 +95,13 @@ def test_the_channels_that_move_the_value_are_named_and_others_have_no_share():
     assert_close(found.value, agent(obs).value)
 
 
+def test_parts_of_the_observation_can_be_the_concepts():
+    agent, rollout = in_the_maze()
+    planes = {name: Site("obs")[plane] for plane, name in enumerate(maze.PLANES)}
+    expected = lrp(agent, rollout[:9], target=targets.value).values.sum((2, 3))
+    assert_close(decompose_value(agent, rollout[:9], planes).values[:, :5], expected)
+
+
 def test_concepts_that_would_mislead_are_refused():
     agent, obs = agent_of(Mlp()), noise(4, 4)
     along = Direction.along("act2", torch.ones(8))
@@ -103,6 +110,7 @@ def test_concepts_that_would_mislead_are_refused():
         ({"a": Site("act2")[:2], "b": Site("act2")[1]}, "overlap"),
         ({"a": along, "b": along}, "mix of the others"),
         ({"a": Direction.along("act2", torch.ones(3))}, "fits neither"),
+        ({"a": Direction.along("obs", torch.ones(4))}, "hidden site"),
         ("actor", "layers of its own"),
     ]:
         with pytest.raises(ValueError, match=message):

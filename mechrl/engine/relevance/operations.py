@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mechrl.engine.backward import FastKernels
 from mechrl.engine.graph import map_arguments
 from mechrl.engine.relevance.layers import (
     Layer,
@@ -72,7 +73,8 @@ class Operations:
         """x for an operation that mixes entries. Here an input's multipliers become relevance."""
         if self.kind(x) is not Kind.INPUT:
             return x
-        return self.lineage.note(rerouted(x, x, torch.mul, keep=True), kind=Kind.SIGNAL)
+        # With x first, the product is laid out as x is.
+        return self.lineage.note(rerouted(x, x, lambda g, x: x * g, keep=True), kind=Kind.SIGNAL)
 
     def _carriers(self, call: Call) -> list[Tensor]:
         return [x for x in call.tensors if self.kind(x) is not Kind.CONSTANT]
@@ -201,8 +203,11 @@ class Operations:
         bias_at = BIAS_AT.get(call.name, -1)
 
         def run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-            given = {input_at: x, weight_at: weight, bias_at: bias}
-            return call([given[at] for at in range(len(call.tensors))])  # type: ignore[misc]
+            # The fast kernels are for parameters, which they know to need no gradient.
+            fixed = {weight_at: weight} if bias is None else {weight_at: weight, bias_at: bias}
+            given = {input_at: x} | {at: nn.Parameter(w, False) for at, w in fixed.items()}
+            with FastKernels():
+                return call([given[at] for at in range(len(call.tensors))])
 
         bias = call.tensors[bias_at].detach() if len(call.tensors) > 2 else None
         layer, epsilon = Layer(run, weight.detach(), bias), self.rules.epsilon

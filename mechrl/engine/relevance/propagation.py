@@ -22,8 +22,8 @@ from mechrl.engine.relevance.operations import RULES, Call, Operations
 from mechrl.engine.relevance.rewrites import REWRITES
 
 _AUGMENTED = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "truediv", "pow")}
+# A convolution's result is channels-last, which `view` would refuse.
 _FASTER: dict[Any, Any] = {
-    torch.conv2d: kernels.conv2d,
     Tensor.view: kernels.view,
     Tensor.view_as: Tensor.reshape_as,
 }
@@ -101,8 +101,7 @@ def _run(fn: Any, inputs: Tree, offsets: Tree, operations: Operations) -> tuple[
         for given, kind in ((inputs, Kind.INPUT), (offsets, Kind.OFFSET))
     ]
     with _UnderRules(operations):
-        # The copies may be written to.
-        value = fn(tree.map_leaves(Tensor.clone, sources[0]), *sources[1:] * (offsets is not None))
+        value = fn(sources[0]) if offsets is None else fn(*sources)
     return operations.mixed(value), sources
 
 

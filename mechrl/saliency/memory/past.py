@@ -209,7 +209,7 @@ class Inquiry:
         about = {
             "agent": agent.name,
             "method": method,
-            "target": getattr(target, "__name__", getattr(target, "site", "custom")),
+            "target": self.question.target_name,
             "cut": self.is_cut,
             "seed": self.seed,
         }
