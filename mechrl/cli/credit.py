@@ -69,7 +69,8 @@ def credit(
     typer.echo(found)
     if found.baseline and baseline in (None, "background"):
         typer.echo(
-            "Against the recording itself, mean credit is zero but for chance. To see who contributes, use --baseline noop or --check."
+            "Against the recording itself, mean credit is zero but for chance. To see who "
+            "contributes, use --check or, if the critic reads actions, --baseline noop."
         )
     if found.interactions:
         typer.echo(f"\n{found.interactions}")

@@ -181,7 +181,7 @@ def _for_many_chunks(cut: Cut) -> dict[int, Node]:
         if node.name == "relu" and node.reads[0] in cut.sums and uses[node.reads[0]] == 1:
             nodes[index] = replace(node, fn=torch.relu_, args=node.args[:1], kwargs={})
         elif node.fn is kernels.linear and len(node.reads) == 1 and _inputs_per_output(node):
-            weight, bias = (*node.args[1:], None)[:2]
+            weight, bias = node.args[1], (*node.args, None)[2]
             if weight.ndim == 2 and len(weight) > 1 and not node.kwargs:
                 nodes[index] = replace(
                     node, fn=kernels.linear_with(weight, bias), args=node.args[:1]
