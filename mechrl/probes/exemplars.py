@@ -47,7 +47,7 @@ class Leaf(Stored):
         low, high, total, squares = first[0], first[0], 0 * first[0], 0 * first[0]
         for _, rows in rollout.batches(name):
             low, high = low.minimum(rows.amin(0)), high.maximum(rows.amax(0))
-            shifted = rows - first
+            shifted = rows.double() - first
             total, squares = total + shifted.sum(0), squares + shifted.square_().sum(0)
         shift = total / len(rollout)
         std = (squares / len(rollout) - shift.square()).clamp_min(0).sqrt()

@@ -49,6 +49,8 @@ def fidelity(found: Fidelity, made_by: str, play: Mapping[str, Any]) -> Panel:
     )
     if "spliced, carried" in found.arms:
         finding += f" Written into memory too, {_outcome(found, 'spliced, carried')}."
+    if not found.change("ablated").high < 0:
+        finding += " Ablation does not surely cost anything here, so play says little about it."
     caption = (
         "The same seeds with the site replaced by its reconstruction, with an error of the same size "
         "in random directions, and held at its mean. Features say little about an agent that cannot "
@@ -128,7 +130,7 @@ def _observation(card: Card, at: int) -> dict[str, list[str]]:
         if (leaf := card.leaves.get(name)) is None:
             pictures.append(data_uri(Image.fromarray(obs[at].numpy())))
             continue
-        unusual = ((obs[at] - leaf.mean) / leaf.std).nan_to_num(0, 0, 0).flatten().tolist()
+        unusual = ((obs[at].double() - leaf.mean) / leaf.std).nan_to_num(0, 0, 0).flatten().tolist()
         named = zip(unusual, leaf.names or (), obs[at].flatten().tolist(), strict=True)
         entries += [(-abs(z), f"{entry} {value:.3g} ({z:+.1f} SD)") for z, entry, value in named]
     return {"pictures": pictures, "entries": [text for _, text in sorted(entries)[:ENTRIES_SHOWN]]}

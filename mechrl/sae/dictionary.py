@@ -162,7 +162,7 @@ class Dictionary(Stored):
         save(self, folder)
 
     def checked(self, feature: int) -> int:
-        feature = feature.item() if isinstance(feature, Tensor) else feature  # type: ignore[assignment]
+        feature = feature.item() if isinstance(feature, Tensor) else feature
         if not isinstance(feature, Integral) or not 0 <= feature < len(self):
             raise ValueError(
                 f"The features are numbered 0 to {len(self) - 1}, but got {feature!r}."

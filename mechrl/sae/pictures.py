@@ -22,7 +22,8 @@ def drawn(obs: Float[Tensor, "state *picture"], leaf: Leaf) -> UInt8[Tensor, "st
     """Three channels are colours. Any others are taken for stacked frames, the last over a trail."""
     low, high = leaf.low.min(), leaf.high.max()
     planes, usual = (
-        _planes((x - low) / (float(high - low) or 1.0), leaf) for x in (obs, leaf.mean[None])
+        _planes((x.float() - low) / (float(high - low) or 1.0), leaf)
+        for x in (obs, leaf.mean[None])
     )
     if planes.shape[1] != 3:
         weights = torch.tensor([TRAIL] * (planes.shape[1] - 1) + [1.0]).view(-1, 1, 1)

@@ -47,7 +47,7 @@ class Correlations:
             inside = ((y >= lows[:, None]) & (y <= highs[:, None])).double()
             weights = torch.cat([inside, y.nan_to_num()[None]])
             new = [weights @ columns, inside.sum(0) @ squares, weights.sum(1), y.square().nansum()]
-            old = self.sums.get(name, [0] * len(new))
+            old = self.sums.get(name, [torch.zeros(())] * len(new))
             self.sums[name] = [a + b for a, b in zip(old, new, strict=True)]
 
     def of(self, name: str) -> Float[Tensor, "range column"]:

@@ -121,7 +121,8 @@ def score(
     sums = {"variance explained": totals[:, :2], "L0": totals[:, 2:]}
     settings = {"dictionary": repr(sae), "samples": len(data), "episodes": len(totals)}
     agent = agent or rollout.agent
-    if agent is not None and "obs" in rollout.trees and not sae.settings.get("pooled"):
+    can_splice = "obs" in rollout.trees and not sae.settings.get("pooled")
+    if agent is not None and can_splice and agent.run(agent.network.example).action is not None:
         agent.require_own(rollout)
         placed = sae.at(*[str(data.source.site), str(data.target.site)][: 1 + sae.is_transcoder])
         sums |= _policy_sums(agent, placed, rollout[:: -(-len(rollout) // STEPS_FOR_KL)])

@@ -98,7 +98,10 @@ def _from_saelens(config: dict[str, Any], tensors: dict[str, Tensor], path: Path
         )
     return Dictionary(
         activation,
-        *(tensors[name] for name in ("W_enc", "b_enc", "W_dec", "b_dec")),  # type: ignore[arg-type]
+        tensors["W_enc"],
+        tensors["b_enc"],
+        tensors["W_dec"],
+        tensors["b_dec"],
         source=source,
         target=target,
         is_transcoder=is_transcoder,

@@ -153,7 +153,10 @@ class Trainer:
         for at, rate in enumerate((encoder_rate, encoder_rate, DECODER_RATE, DECODER_RATE)):
             # torch.optim would import the compiler, which takes longer than a small run.
             torch._fused_adam_(
-                *([each[at]] for each in (self.weights, gradients, first, second)),  # type: ignore[arg-type]
+                [self.weights[at]],
+                [gradients[at]],
+                [first[at]],
+                [second[at]],
                 [],
                 [count],
                 lr=rate * pace / self.weights[at // 2 * 2].shape[1] ** 0.5,
