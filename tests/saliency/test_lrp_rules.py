@@ -284,7 +284,9 @@ class StraightThrough(torch.autograd.Function):
         (lambda x: x.cumprod(1), "cumprod"),
         (lambda x: 1 / x, "rdiv"),
         (StraightThrough.apply, "StraightThrough"),
-        (torch.vmap(torch.tanh), "Tanh"),
+        (lambda x: x.clone().add_(StraightThrough.apply(x)), "StraightThrough"),
+        (torch.vmap(torch.tanh), "vmap"),
+        (lambda x: torch.vmap(lambda w: x @ w, out_dims=1)(noise(2, 4)), "vmap"),
     ],
 )
 def test_an_operation_without_a_rule_is_named(operation, name):

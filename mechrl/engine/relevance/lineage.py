@@ -40,6 +40,7 @@ class Lineage:
     def __init__(self) -> None:
         self._sources: dict[int, Label] = {}
         self._labels: dict[Any, Label] = {}
+        self.out_of_sight = ""  # What to blame for a node that no watched operation made.
 
     def source(self, values: Tensor, kind: Kind) -> Tensor:
         """A leaf to take gradients at. The caller keeps it alive."""
@@ -69,7 +70,7 @@ class Lineage:
         # A custom autograd function, vmap and TorchScript all make nodes out of sight.
         if not (seen or label.kind is Kind.CONSTANT or node.name().startswith(_VIEW_NODES)):
             name = node.name().rpartition("::")[2].partition("Backward")[0]
-            label = label._replace(unruled=label.unruled or name)
+            label = label._replace(unruled=label.unruled or self.out_of_sight or name)
         self._labels[node] = label
         return label
 

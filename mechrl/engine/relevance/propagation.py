@@ -159,7 +159,11 @@ class _UnderRules(TorchFunctionMode):
         if name in METADATA and name not in RULES:
             return func(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
-        if all(self.operations.kind(x) is Kind.CONSTANT for x in tensors):
+        if torch._C._are_functorch_transforms_active():
+            self.operations.lineage.out_of_sight = "vmap"
+            return func(*args, **kwargs)
+        # Each operand is labelled now, so that what made it is not taken for a part of this call.
+        if set(map(self.operations.kind, tensors)) <= {Kind.CONSTANT}:
             return func(*args, **kwargs)
         if name == "detach":
             return args[0]
