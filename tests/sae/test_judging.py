@@ -10,6 +10,8 @@ from torch.testing import assert_close
 import mechrl
 from mechrl.core.errors import NotApplicableError
 from mechrl.probes.exemplars import Leaf
+from mechrl.report.features import browser, dictionary
+from mechrl.report.study import Budget, Study
 from mechrl.sae import cards, evaluate, match, pictures
 from mechrl.sae.layout import SiteLayout
 from tests.sae.support import exact, in_episodes, with_weights
@@ -153,8 +155,6 @@ def test_a_result_comes_back_from_its_file_and_keeps_names_as_text(results, at, 
 
 
 def test_the_browser_has_a_card_for_each_feature_and_keeps_names_as_text(results):
-    from mechrl.report.features import browser
-
     page = str(browser(results[3]).extra)
     assert page.count("<article") == 3
     assert HOSTILE not in page
@@ -171,3 +171,10 @@ def test_a_gpu_gives_the_same_cards_and_fidelity():
         return cards(sae, rollout, [0, 1]).values, evaluate(sae, rollout, episodes=3).returns
 
     assert_close(judged("cuda"), judged("cpu"), rtol=1e-2, atol=1e-2)
+
+
+def test_the_report_gets_a_fidelity_panel_and_a_browser_linked_to_its_timeline():
+    agent = agent_of(Mlp(), env=Countdown, act="sample")
+    fidelity, shown = dictionary(Study(agent, None, Budget(100, 3, 20), None, None, seed=0))
+    assert "64 features at act2" in fidelity.findings[0]
+    assert "data-row" in shown.extra
