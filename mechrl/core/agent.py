@@ -127,7 +127,9 @@ class Agent:
     def _with_sites_of(self, splice: Splice) -> "Agent":
         network = self.network.with_detour(splice.detour)
         taken = {self.sites.info(splice.detour.target).name, *splice.detour.names}
-        if earlier := [edit for edit in self.edits if self.sites.info(edit.site.name).name in taken]:
+        if earlier := [
+            edit for edit in self.edits if self.sites.info(edit.site.name).name in taken
+        ]:
             raise ValueError(
                 f"A splice comes before every edit at its site, but this agent has {earlier}. "
                 "Splice agent.unedited(), and make the edits after that."
