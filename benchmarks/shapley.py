@@ -2,7 +2,7 @@
 
 python -m benchmarks.shapley speed [seeds]   Mastermind-222 behaviour: time to the recipe's final error
 python -m benchmarks.shapley accuracy        errors on Mastermind-222 and -333 against exact values
-python -m benchmarks.shapley memory [steps]  Mastermind-463
+python -m benchmarks.shapley memory [steps [updates]]   Mastermind-463
 
 Errors are mean squares over distinct visited states, features and actions, as the authors report them.
 """
@@ -138,7 +138,7 @@ def accuracy(*sizes):
                 )
 
 
-def memory(steps=20_000, updates=1000):
+def memory(steps=20_000, updates=None):
     def peak():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 

@@ -36,9 +36,13 @@ def shapley_values(study: Study) -> Iterator[Panel]:
     for kind in list(SUBJECTS)[: 1 + has_critic]:
         named = ", ".join(f"{name}={x!r}" for name, x in ({"kind": kind} | options).items())
         at = spread_rows(study.rollout, STATES, study.seed)
-        overall, shown = (_explain(study, rows, kind=kind, **options) for rows in (at, study.shown))
-        bars[kind.title()] = Series(shown.features, shown.pick(shown.values))
-        study.timeline.views["Shapley values"] = View(CAPTIONS[paints], bars=dict(bars))
+        overall = _explain(study, at, kind=kind, **options)
+        if overall.check is None:  # Otherwise the timeline would cost a second fit.
+            shown = _explain(study, study.shown, kind=kind, **options)
+            bars[kind.title()] = Series(shown.features, shown.pick(shown.values))
+            study.timeline.views["Shapley values"] = View(CAPTIONS[paints], bars=dict(bars))
+        elif overall.check.failed:
+            raise NotApplicableError(repr(overall.check))
         call = "removal(agent, at" if paints else "explain(agent, rollout, at=at"
         code = (
             f"at = mechrl.shapley.spread_rows(rollout, {STATES}, seed={study.seed})\n"

@@ -195,9 +195,8 @@ def _finished(
     if shares.values.shape[2] > 1:
         variance = variance + (shares.values[:, :, 1:] - values[:, :, None]).square().mean(2)
         samples = min(samples or conditional.REPLICATES, conditional.REPLICATES)
-    parts = (population.spread_out(values), shares.full[:, 0], shares.empty[:, 0])
+    full, empty = shares.full[state_of, 0], shares.empty[state_of, 0]
     errors = population.spread_out(variance.sqrt())[state_of] if samples else None
     settings = {"method": method, "relies_on": relies_on, "samples": samples, "seed": seed}
-    return explanation(
-        population.subject, explained, *(x[state_of] for x in parts), errors, settings
-    )
+    values = population.spread_out(values)[state_of]
+    return explanation(population.subject, explained, values, full, empty, errors, settings)

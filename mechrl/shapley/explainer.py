@@ -54,9 +54,8 @@ class Explainer(Stored):
         """Values that add up to the agent's own output, less its mean over the steady state."""
         options = {name: self.settings[name] for name in ("act", "epsilon", "gamma")}
         kind = self.settings["kind"]
-        subject = Subject.of(
-            agent, None, kind, features=self.features, env=agent.env or "", **options
-        )
+        # The returns have been learned, so no environment is opened.
+        subject = Subject.of(agent, None, kind, features=self.features, env="", **options)
         same_weights = agent.network.step.fingerprint() == self.settings["weights_of_agent"]
         if not same_weights or subject.settings["edits"] != self.settings["edits"]:
             raise ValueError(
@@ -110,8 +109,11 @@ class Explainer(Stored):
         truth = sampled_in(population, asked, orders, steps, seed + 2)
         noise = truth.values * 0 if truth.errors is None else truth.errors
         found = (self.explain(population.subject, asked).values - truth.values, truth.values, noise)
+        errors, zeros, noises = (each.square().flatten(1).mean(1) for each in found)
         check = HeldOutCheck(
-            *(each.square().flatten(1).mean(1) for each in found),
+            errors,
+            zeros,
+            noises,
             torch.arange(count) if is_listed else episodes_or_stretches(population.rows)[rows],
             1 - float(trained[population.state_of[rows]].float().mean()),
             tuple(truth.settings["relies_on"]),

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     import shap
 
 Action = int | str | None
+# An explainer whose error is a larger share of that of answering zero has explained little.
+MOST_TRUSTED_ERROR = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,8 +64,14 @@ class HeldOutCheck(Stored):
         """The sampled values' own noise, as a share of the error of answering zero."""
         return float(self.noises.sum() / self.zeros.sum())
 
+    @property
+    def failed(self) -> bool:
+        """Whether the explainer is not shown to be much better than answering zero."""
+        return bool(self.zeros.any()) and self.relative.mean > MOST_TRUSTED_ERROR
+
     def __repr__(self) -> str:
         share, low, high = self.relative
+        verdict = "Do not rely on this explainer. " * self.failed
         interval = "" if math.isnan(high) else f" (95% interval {low:.1%} to {high:.1%})"
         against = (
             f"{share:.1%}{interval} of the error of answering zero. Noise in the sampled values "
@@ -72,9 +80,9 @@ class HeldOutCheck(Stored):
             else "where every sampled value is zero"
         )
         return (
-            f"Against sampled values on {len(self.errors)} held-out states, {self.unseen:.0%} of "
-            f"them unseen in training, the mean squared error is {self.error:.2g}: {against}. The "
-            f"check relies on {'; '.join(self.relies_on)}."
+            f"{verdict}Against sampled values on {len(self.errors)} held-out states, "
+            f"{self.unseen:.0%} of them unseen in training, the mean squared error is "
+            f"{self.error:.2g}: {against}. The check relies on {'; '.join(self.relies_on)}."
         )
 
 
@@ -247,7 +255,7 @@ def explanation(
         actual = full if is_full else subject.quantity(rows.source)
     if len(actions) != subject.width or len(set(actions)) != len(actions):
         actions = tuple(f"action {number}" for number in range(subject.width))
-    parts: Any = (values, errors, full, empty, actual)
+    parts = (values, errors, full, empty, actual)
     if subject.kind != "behaviour":
         actions, parts = (), tree.take(parts, (..., 0))
     about = subject.settings | {"board": features.board} | dict(settings)

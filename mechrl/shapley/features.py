@@ -129,8 +129,7 @@ def _offered_names(agent: Agent, states: Any, env: EnvSource) -> tuple[tuple[Any
         world, name = pool.first.unwrapped, plain_name(pool.first)
         usual = OBSERVATION_NAMES.get(name.partition("-v")[0], ())
         known = getattr(world, "feature_names", usual) if name else ()
-        meanings = getattr(world, "get_action_meanings", tuple)
-        actions = getattr(world, "action_names", None) or meanings()
+        actions: Sequence[str] = getattr(world, "get_action_meanings", tuple)()
         return tuple(known), tuple(actions), tuple(getattr(world, "board_shape", ()))
 
 

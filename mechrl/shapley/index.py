@@ -30,7 +30,7 @@ class Index:
         self._bitmap_of = codes + counts.cumsum() - counts
         bitmaps = np.zeros((counts.sum() + 1, size), dtype=np.uint8)
         states = np.arange(len(codes))
-        for column in (*self._bitmap_of.T, -1):
+        for column in (*self._bitmap_of.T, np.full(len(codes), -1)):
             np.bitwise_or.at(bitmaps, (column, states // 8), (128 >> states % 8).astype(np.uint8))
         self._bitmaps = bitmaps.view(np.uint64)
         # A state of no weight still answers for itself.

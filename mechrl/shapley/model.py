@@ -67,7 +67,8 @@ class Chain:
     ) -> "Chain":
         """Follow the policy from `roots`, and in those also take the actions that `tried` marks."""
         number = {state: place for place, state in enumerate(roots)}
-        policies, edges, frontier = [], [], list(roots)
+        policies: list[np.ndarray] = []
+        edges, frontier = [], list(roots)
         while frontier:
             policy = subject.quantity(subject.inputs_of(torch.tensor(frontier).float())).numpy()
             taken = policy > 0 if policies or tried is None else (policy > 0) | tried
@@ -153,7 +154,7 @@ def steady_state(
 
     A time limit is no part of the model. For `act` and `epsilon`, see `exact`.
     """
-    entries = torch.arange(sum(map(torch.numel, _leaves(agent))))
+    entries = torch.arange(sum(map(torch.numel, tree.leaves(agent.network.example.obs))))
     whole = FeatureGroups(("obs",), entries * 0)
     subject = Subject.of(agent, None, "outcome", features=whole, env=env, act=act, epsilon=epsilon)
     world, name = _known_world(subject)
@@ -200,10 +201,6 @@ def modelled_returns(
     reward, again = (torch.stack(part, dim=1) for part in zip(*found, strict=True))
     is_lost = (chain.target != END) & chain.endless()[chain.target] & (subject.gamma == 1)
     return Returns(reward, again, chain.by_action(is_lost * chain.weight, len(keys)) > 0), relies_on
-
-
-def _leaves(agent: Agent) -> list[Tensor]:
-    return tree.leaves(agent.network.example.obs)
 
 
 def _known_world(subject: Subject) -> tuple[Any, str]:

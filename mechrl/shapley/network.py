@@ -94,7 +94,8 @@ class Adam:
 
     def __init__(self, network: Perceptron) -> None:
         self.parameters = [each.requires_grad_() for each in network.parameters]
-        self._moments = [list(map(torch.zeros_like, self.parameters)) for _ in range(2)]
+        self._means = list(map(torch.zeros_like, self.parameters))
+        self._squares = list(map(torch.zeros_like, self.parameters))
         self._steps = [each.new_zeros(()) for each in self.parameters]
 
     def step(self, loss: Float[Tensor, ""], rate: float) -> None:
@@ -103,7 +104,12 @@ class Adam:
         gradients = list(torch.autograd.grad(loss, self.parameters))
         with torch.no_grad():
             adam(
-                *(self.parameters, gradients, *self._moments, [], self._steps),
+                self.parameters,
+                gradients,
+                self._means,
+                self._squares,
+                [],
+                self._steps,
                 fused=True,
                 amsgrad=False,
                 beta1=0.9,

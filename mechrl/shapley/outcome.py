@@ -67,7 +67,7 @@ def played_game(
         shape = (2, *tried.shape, len(branches.weights))
         found = torch.zeros(shape, dtype=torch.double)
         found[:, numbers, actions] = branches.play(numbers, actions)
-        returns = Returns(*found.transpose(2, 3), torch.zeros_like(tried))
+        returns = Returns(found[0].mT, found[1].mT, torch.zeros_like(tried))
         return outcome_game(policies, returns, subject, explained.keys), relies_on
 
     def game(block: slice, present: Present) -> Worths:

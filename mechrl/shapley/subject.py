@@ -1,7 +1,7 @@
 """What is explained: an agent's policy or its value estimate, in states described by features."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -149,25 +149,25 @@ class Subject:
 
     @property
     def settings(self) -> dict[str, Any]:
-        about = {"agent": self.agent.name, "edits": [repr(edit) for edit in self.agent.edits]}
+        about: dict[str, Any] = {
+            "agent": self.agent.name,
+            "edits": list(map(repr, self.agent.edits)),
+        }
         about |= {"kind": self.kind, "act": self.act, "epsilon": self.epsilon}
         return about | {"gamma": self.gamma, "discrete": self.choices > 0}
 
     def read(self, states: Any) -> Rows:
         """A rollout, a steady state or bare observations."""
-        if isinstance(states, Rollout):
-            if not len(states):
-                raise ValueError("The rollout has no rows to explain.")
-            source, when = states, (states.episode, states.step)
-            mask = self.agent.inputs(states[:1]).mask
-            mask = states.mask if mask is not None and self.agent.actions.masked else None
-        else:
-            source = self.agent.inputs(states)  # type: ignore[assignment]
-            when, mask = (None, None), source.mask if self.agent.actions.masked else None  # type: ignore[assignment]
+        is_rollout = isinstance(states, Rollout)
+        if is_rollout and not len(states):
+            raise ValueError("The rollout has no rows to explain.")
+        source = states if is_rollout else self.agent.inputs(states)
+        when = (states.episode, states.step) if is_rollout else (None, None)
         if self.features.concepts:
             x = self.features.of_concepts(states)
         else:
             x = flatten(self.agent.inputs(source).obs)
+        mask = source.mask if self.agent.actions.masked else None
         keys = x if mask is None else torch.cat([x, mask.cpu().flatten(1).float()], dim=1)
         return Rows(source, keys, *when, getattr(states, "weights", None))
 
@@ -216,8 +216,7 @@ class Subject:
             policy = _shares(scores == scores.amax(-1, keepdim=True))
         if not self.epsilon:
             return policy
-        legal = scores > ILLEGAL if self.masked or scores.ndim > 2 else scores == scores
-        return policy.lerp(_shares(legal), self.epsilon)
+        return policy.lerp(_shares(scores > ILLEGAL), self.epsilon)
 
     def legal(self, keys: Float[Tensor, "row key"]) -> Bool[Tensor, "row value"] | None:
         if not self.masked:
@@ -244,7 +243,7 @@ def part_of(source: Rollout | Inputs, rows: Tensor) -> Rollout | Inputs:
         return source[rows]
     # Indexing would take a list of rows that are all 0 or 1 for a mask.
     every = torch.arange(len(source)) if source.rows is None else source.rows
-    return Rollout(source.columns, source.trees, source.settings, source.agent, every[rows])
+    return replace(source, rows=every[rows])
 
 
 def _shares(flags: Tensor) -> Tensor:

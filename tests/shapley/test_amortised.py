@@ -55,6 +55,8 @@ def test_the_check_tells_a_poor_explainer_from_a_good_one():
     rollout = mechrl.record(agent, steps=1000)
     truth = shapley.exact(agent, rollout).values
     poor, good = (shapley.fit(agent, rollout, updates=updates) for updates in (2, 100))
+    assert not good.check.failed
+    assert repr(shapley.fit(agent, rollout, updates=1, rate=0.5).check).startswith("Do not rely")
     assert good.check.relative.high < 0.05 < 0.2 < poor.check.relative.low
     for explainer in (poor, good):
         found = explainer(agent, rollout)
@@ -124,6 +126,8 @@ def test_the_front_door_goes_by_cost():
     def method(states, **options):
         return shapley.explain(agent, states, updates=2, **options).settings["method"]
 
+    rare = (smooth * 1.5).round()  # A few of these repeat, and most match only themselves.
+    assert method(rare, at=rare[:1]) == "sampled"
     assert method(smooth.sign()) == "exact"
     assert method(smooth, at=smooth[:2]) == "sampled"
     assert method(smooth) == "amortised"

@@ -21,17 +21,20 @@ MOVES = {"north": (0, 1), "east": (1, 0), "south": (0, -1), "west": (-1, 0)}
 class Gridworld(Walk):
     """Two columns of four cells, one of them blocked. Each step costs 1, and the top row pays 10."""
 
-    feature_names, action_names = ("x", "y"), tuple(MOVES)
+    feature_names = ("x", "y")
 
     def __init__(self) -> None:
         self.observation_space = spaces.Box(0, np.array([WIDTH - 1, HEIGHT - 1], dtype=np.float32))
         self.action_space = spaces.Discrete(len(MOVES))
 
+    def get_action_meanings(self) -> list[str]:
+        return list(MOVES)
+
     def starts(self) -> list[tuple[float, State]]:
         return [(0.5, (0, 0)), (0.5, (1, 0))]
 
     def transitions(self, state: State, action: int) -> list[Transition]:
-        dx, dy = MOVES[self.action_names[action]]
+        dx, dy = list(MOVES.values())[action]
         x, y = state[0] + dx, state[1] + dy
         if (x, y) == BLOCKED or not (0 <= x < WIDTH and 0 <= y < HEIGHT):
             return [(1.0, state, -1.0, False)]

@@ -33,7 +33,9 @@ class Hypercube(Walk):
         self.observation_space = spaces.Box(0, length - 1, (dimensions,))
         self.action_space = spaces.Discrete(2 * dimensions)
         self.feature_names = tuple(f"x{axis}" for axis in range(dimensions))
-        self.action_names = tuple(name + way for name in self.feature_names for way in "+-")
+
+    def get_action_meanings(self) -> list[str]:
+        return [name + way for name in self.feature_names for way in "+-"]
 
     def starts(self) -> list[tuple[float, State]]:
         return [(1.0, (0,) * self.dimensions)]

@@ -1,7 +1,6 @@
 """Mastermind of any size, as Beechey and Şimşek (2025) lay it out."""
 
 from collections import Counter
-from functools import cache
 from typing import Any
 
 import gymnasium as gym
@@ -43,7 +42,9 @@ class Mastermind(gym.Env[np.ndarray, Any]):
         self.action_space = spaces.Discrete(len(self.codes))
         cells = ("misplaced", *(f"peg{place + 1}" for place in range(pegs)), "exact")
         self.feature_names = tuple(f"guess{n + 1}_{cell}" for n in range(guesses) for cell in cells)
-        self.action_names = _names(pegs, colours)
+
+    def get_action_meanings(self) -> list[str]:
+        return [" ".join(map(str, code)) for code in self.codes.tolist()]
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -88,12 +89,6 @@ class Mastermind(gym.Env[np.ndarray, Any]):
         row, start = (misplaced, *self.codes[guess].tolist(), exact), state.index(UNUSED)
         board, is_right = (*state[:start], *row, *state[start + len(row) :]), exact == self.pegs
         return board, self.guesses * is_right - 1.0, is_right or board[-1] != UNUSED
-
-
-@cache
-def _names(pegs: int, colours: int) -> tuple[str, ...]:
-    places = [colours**place for place in range(pegs)]
-    return tuple(" ".join(str(a // x % colours + 1) for x in places) for a in range(colours**pegs))
 
 
 gym.register(ENV_ID, f"{__name__}:Mastermind")
