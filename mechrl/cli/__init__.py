@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from mechrl.cli import circuit, credit, patch, probe, report, sae, saliency, steer
+from mechrl.cli import circuit, credit, memory, patch, probe, report, sae, saliency, shapley, steer
 
 app = typer.Typer(
     help="Mechanistic interpretability for policy networks.",
@@ -21,7 +21,9 @@ app.command()(circuit.circuit)
 app.command()(steer.steer)
 app.command()(sae.sae)
 app.command()(saliency.saliency)
+app.command()(memory.memory)
 app.command()(credit.credit)
+app.command()(shapley.shapley)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import DivergedError, NotApplicableError
-from mechrl.report import features, maps, panels, team
+from mechrl.report import features, maps, memory, panels, shapley, team
 from mechrl.report.page import Report
 from mechrl.report.study import Budget, Study
 from mechrl.rollouts.environments import EnvSource
@@ -22,12 +22,14 @@ QUICK = {
     "Patching": Study.patch,
     "Steering": Study.steer,
     "Saliency": maps.ranked_maps,
+    "Memory": memory.horizon,
 }
 SLOW = {
     "Erasure": Study.erase,
     "Lens": Study.lens,
     "State map": Study.map_states,
     "Circuit": Study.find_circuit,
+    "Shapley values": shapley.shapley_values,
     "Sparse autoencoder": features.dictionary,
 }
 
