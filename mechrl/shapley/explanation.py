@@ -255,10 +255,10 @@ def explanation(
         actual = full if is_full else subject.quantity(rows.source)
     if len(actions) != subject.width or len(set(actions)) != len(actions):
         actions = tuple(f"action {number}" for number in range(subject.width))
-    parts = (values, errors, full, empty, actual)
     if subject.kind != "behaviour":
-        actions, parts = (), tree.take(parts, (..., 0))
+        actions, parts = (), (values, errors, full, empty, actual)
+        values, errors, full, empty, actual = tree.take(parts, (..., 0))
     about = subject.settings | {"board": features.board} | dict(settings)
     shown = features.shown(subject.entries(rows.keys))
     rest = (features.names, actions, shown, rows.weights, rows.episode, rows.step, check)
-    return Explanation(*parts, *rest, settings=about)
+    return Explanation(values, errors, full, empty, actual, *rest, settings=about)

@@ -162,14 +162,14 @@ class Subject:
         if is_rollout and not len(states):
             raise ValueError("The rollout has no rows to explain.")
         source = states if is_rollout else self.agent.inputs(states)
-        when = (states.episode, states.step) if is_rollout else (None, None)
+        episode, step = (states.episode, states.step) if is_rollout else (None, None)
         if self.features.concepts:
             x = self.features.of_concepts(states)
         else:
             x = flatten(self.agent.inputs(source).obs)
         mask = source.mask if self.agent.actions.masked else None
         keys = x if mask is None else torch.cat([x, mask.cpu().flatten(1).float()], dim=1)
-        return Rows(source, keys, *when, getattr(states, "weights", None))
+        return Rows(source, keys, episode, step, getattr(states, "weights", None))
 
     def entries(self, keys: Float[Tensor, "row key"]) -> Float[Tensor, "row entry"]:
         return keys[:, : len(self.features.owner)]
