@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
 from mechrl.core.direction import Direction
 from mechrl.core.output import Output
@@ -46,7 +47,7 @@ class Branches:
         untouched: The episode as it went on.
         changed: The same luck, after the change.
         sham: Other luck and no change, or the sham change that was given.
-        unnoticed: The changed game, played with the untouched branch's decisions.
+        unnoticed: The changed game, with the untouched branch's actions and outputs.
         left_out: How often the change could not be made or did not last, by reason.
     """
 
@@ -86,13 +87,17 @@ def policy_distance(branch: Branch, untouched: Branch) -> Float[Tensor, " state"
     """The probability that moves to other actions at the first decision.
 
     For Q-values it is 1 where the best action differs. For a continuous action it is how far that
-    moves, in units of its spread over the untouched states.
+    moves, in units of its spread over the untouched states. Only actions that are legal in both
+    count, since a change in the rules moves any agent.
     """
     now, before = branch.outputs, untouched.outputs
-    if now.logits is not None and before.logits is not None:
-        moved = (now.logits.softmax(-1) - before.logits.softmax(-1)).abs().sum(-1) / 2
-    elif now.q is not None and before.q is not None:
-        moved = (now.q.argmax(-1) != before.q.argmax(-1)).float()
+    if now.scores is not None and before.scores is not None:
+        scores = torch.stack([now.scores, before.scores])
+        ours, theirs = scores.masked_fill((scores <= ILLEGAL).any(0), ILLEGAL)
+        if now.logits is None:
+            moved = (ours.argmax(-1) != theirs.argmax(-1)).float()
+        else:
+            moved = (ours.softmax(-1) - theirs.softmax(-1)).abs().sum(-1) / 2
     else:
         ours, theirs = (_continuous(each) for each in (branch, untouched))
         moved = (ours - theirs).norm(dim=1) / (theirs.std(0).norm().nan_to_num() or torch.ones(()))

@@ -21,11 +21,11 @@ from mechrl.counterfactuals.moments import choose_moments, luck_for
 from mechrl.rollouts.branching import Brancher, LocalPool, Saved
 from mechrl.rollouts.columns import Keep, tick_columns
 from mechrl.rollouts.concepts import Labeller, make_labeller
-from mechrl.rollouts.environments import Env, EnvSource, is_atari
+from mechrl.rollouts.environments import Env, EnvSource, env_name, is_atari
 from mechrl.rollouts.evaluation import play_settings
 from mechrl.rollouts.games import Box
 from mechrl.rollouts.play import Episode, Tick, progress_bar
-from mechrl.rollouts.replayable import checksum
+from mechrl.rollouts.replayable import InexactError, checksum
 from mechrl.rollouts.rollout import Concepts, Rollout, skeleton
 from mechrl.rollouts.sight import can_observe, frames_stacked, observe
 from mechrl.rollouts.snapshots import game_state
@@ -53,6 +53,7 @@ def branch(
     objects: Mapping[str, Callable[[Env], Any]] | None = None,
     seed: int = 0,
     act: Act | None = None,
+    verify: bool = True,
     progress: bool = True,
 ) -> Branches:
     """Save states at random from the episodes that `evaluate` plays, and branch from each.
@@ -66,6 +67,7 @@ def branch(
             untouched one's actions. By default, as many as the agent needs to see all of it.
         concepts: Labels to add to the ready-made ones, as functions of the environment.
         objects: Objects to add to the known ones: functions of the environment that give a box.
+        verify: As in `snapshot`. The untouched branches of such an environment are also played twice.
     """
     require_positive(episodes=episodes, per_episode=per_episode, steps=steps)
     if not isinstance(when, range) or not when or when[0] < 0 or when.step < 0:
@@ -82,9 +84,10 @@ def branch(
         stage = _Stage(player, labeller, _settle(agent, pool.first, settle), steps, objects)
         left_out: Counter[str] = Counter()
         moments = choose_moments(
-            player, changes, episodes, per_episode, when, where, left_out, progress
+            player, changes, episodes, per_episode, when, where, left_out, verify, progress
         )
         played: list[list[_Run]] = []
+        stage.is_in_doubt = any(saved.game.outside is not None for saved in moments)
         with progress_bar(len(moments), "state", "Branching", progress) as bar:
             for start in range(0, len(moments), pool.size):
                 group = moments[start : start + pool.size]
@@ -99,8 +102,14 @@ def branch(
     settings |= {"change": changes[0].name, "sham": changes[1].name if sham else "other luck"}
     settings |= {"settle": stage.settle, "steps": steps, "when": [when.start, when.stop, when.step]}
     untouched, changed, shams, unnoticed = map(stage.gather, zip(*kept, strict=True))
-    unnoticed = replace(unnoticed, first=untouched.first)
+    unnoticed = replace(unnoticed, first=_with_decisions(unnoticed.first, untouched.first))
     return Branches(agent, untouched, changed, shams, unnoticed, dict(left_out), settings)
+
+
+def _with_decisions(rows: Rollout, decided: Rollout) -> Rollout:
+    """The game stays the changed one, or a measure that reads it would pass for the agent's doing."""
+    own = {name: x for name, x in decided.columns.items() if name.startswith(("outputs/", "state"))}
+    return replace(rows, columns={**rows.columns, **own})
 
 
 def _settle(agent: Agent, env: Env, given: int | None) -> int:
@@ -121,6 +130,7 @@ class _Run:
     first: dict[str, Tensor] | None = None
     later: list[dict[str, Tensor]] = field(default_factory=list)
     state_after: bytes | None = None
+    checksum: int = 0
 
 
 def _is_usable(runs: Sequence[_Run], left_out: Counter[str]) -> bool:
@@ -151,6 +161,7 @@ class _Stage:
         self.keep, env = Keep.of(player.agent, [], False, None), player.pool.first
         self._framed = range(settle + 1 - frames_stacked(env), settle + 1)
         self._trees: dict[str, Any] = {}
+        self.is_in_doubt = False
         try:
             self._locate: Callable[[Env], dict[str, Box]] = Locator(env, objects)
         except NotApplicableError:
@@ -165,7 +176,19 @@ class _Stage:
         for made, stream, follows in (change, 0, settle), (sham, 1, settle), (change, 0, np.inf):
             runs = [self._begin(saved, made, luck_for(seed, saved, stream)) for saved in group]
             arms.append(self._play(runs, untouched, follows))
+        if self.is_in_doubt:
+            self._require_repeat(group, untouched)
         return [list(runs) for runs in zip(*arms, strict=True)]
+
+    def _require_repeat(self, group: Sequence[Saved], untouched: Sequence[_Run]) -> None:
+        """The agent's own play reaches states that a snapshot's random rehearsal does not."""
+        again = self._play([self._begin(saved) for saved in group], untouched, np.inf)
+        if [run.checksum for run in again] != [run.checksum for run in untouched]:
+            raise InexactError(
+                f"{env_name(self.player.pool.first)} plays out differently from one saved state "
+                "with the same actions. Keep its state in plain attributes, and draw all of its "
+                "randomness from self.np_random."
+            )
 
     def _begin(
         self, saved: Saved, change: Change | None = None, luck: np.random.Generator | None = None
@@ -207,6 +230,8 @@ class _Stage:
         tick = self.player.advance([run.episode for run in runs], forced)
         for run, action in zip(runs, tick.actions, strict=True):
             run.actions.append(action)
+        for run, reward in zip(runs, tick.rewards, strict=True) if self.is_in_doubt else ():
+            run.checksum = checksum((run.episode.now().obs, reward), run.checksum)
         if step >= self.settle:
             self._note(runs, tick)
 

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechrl.core import targets
+from mechrl.core import targets, tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import as_tensor
@@ -17,7 +17,10 @@ from mechrl.counterfactuals.changes import Change
 from mechrl.counterfactuals.verdicts import SIGNS, HypothesisTest
 from mechrl.rollouts.environments import Env, EnvSource
 from mechrl.saliency.faithfulness import Method, explain, method_name, resolved
+from mechrl.saliency.layout import as_planes
+from mechrl.saliency.masking import Masker
 from mechrl.saliency.pointing import covered
+from mechrl.saliency.question import Question
 
 SaliencyPrediction: TypeAlias = Literal["high", "follows", "rises", "falls"]
 # An effect is negligible below this share of the behaviour's spread, or this much moved probability.
@@ -102,6 +105,7 @@ def judge(
         **branches.settings,
         "concept": concept,
         "added": bool(branches.untouched.boxes.get(concept, torch.tensor(torch.nan)).isnan().all()),
+        "shows": _where_it_shows(branches, boxes),
         "behaviour": method_name(behaviour).replace("lambda", "custom"),
         "method": method_name(method),
         "expect": expect,
@@ -136,9 +140,8 @@ def _measure(behaviour: Behaviour, arm: Branch, untouched: Branch) -> Float[Tens
     elif behaviour in arm.concepts:
         values = arm.concepts[behaviour].nanmean(1)
     else:
-        raise UnknownNameError(
-            "behaviour", behaviour, [*named, *arm.concepts], "A function works too."
-        )
+        remedy = "Add a label of your own with concepts=, or pass a function of a Branch."
+        raise UnknownNameError("behaviour", behaviour, [*named, *arm.concepts], remedy)
     if values.shape != (len(arm.first),) or values.isinf().any():
         raise ValueError(
             f"A behaviour is one finite number or NaN for each of the {len(arm.first)} states, but got "
@@ -160,6 +163,17 @@ def _boxes_of(concept: str, branches: Branches) -> dict[str, Float[Tensor, "stat
     if either.isnan().all():
         raise NotApplicableError(f"The agent sees {concept} in none of these states.")
     return {name: box.where(~box.isnan(), either) for name, box in found.items()}
+
+
+def _where_it_shows(branches: Branches, boxes: dict[str, Tensor]) -> str:
+    """Where the first decision's input differs: on the "concept", "elsewhere" or "nowhere"."""
+    clean, corrupt = branches.pairs
+    masker = Masker(Question(branches.agent, clean, None, targets.chosen_action))
+    differs = as_planes(clean.read(masker.name) != corrupt.read(masker.name), masker.axes).any(1)
+    if (differs & covered(boxes, differs)).any():
+        return "concept"
+    seen = (tree.leaves((rows.obs, rows.state)) for rows in (clean, corrupt))
+    return "nowhere" if all(map(torch.equal, *seen)) else "elsewhere"
 
 
 def _saliency_on(box: Tensor, method: Method, agent: Agent, arm: Branch) -> Float[Tensor, " state"]:

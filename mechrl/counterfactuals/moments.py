@@ -11,7 +11,8 @@ from mechrl.counterfactuals.changes import Change
 from mechrl.rollouts.branching import Brancher, Saved
 from mechrl.rollouts.environments import Env
 from mechrl.rollouts.play import Episode, progress_bar
-from mechrl.rollouts.snapshots import restore
+from mechrl.rollouts.replayable import InexactError
+from mechrl.rollouts.snapshots import game_attributes, restore
 
 # A stream of random numbers apart from those of the changes, which count from 0.
 CHOOSING = 2
@@ -25,6 +26,7 @@ def choose_moments(
     when: range,
     where: Callable[[Env], Any] | None,
     refusals: Counter[str],
+    verify: bool,
     progress: bool,
 ) -> list[Saved]:
     """In each episode, a uniform sample of the steps at which all the changes can be made.
@@ -42,7 +44,7 @@ def choose_moments(
             return
         if where is not None and not where(player.env_of(episode)):
             return
-        saved = player.save(episode, verify=episode.index not in verified)
+        saved = player.save(episode, verify and episode.index not in verified)
         verified.add(episode.index)
         if _takes_all(player.env_of(episode), saved, changes, player.seed, refusals):
             held[ticket] = saved
@@ -72,12 +74,22 @@ def luck_for(seed: int, saved: Saved, stream: int) -> np.random.Generator:
 def _takes_all(
     env: Env, saved: Saved, changes: Sequence[Change], seed: int, refusals: Counter[str]
 ) -> bool:
+    # A replay takes back only what a reset does, and plain numbers.
+    read = game_attributes if saved.game.history is not None else lambda _: {}
     for stream, change in enumerate(changes):
+        before = read(env)
         try:
             change(env, luck_for(seed, saved, stream))
+            written = read(env).items() - before.items()
         except NotApplicableError as refusal:
             refusals[str(refusal)] += 1
             return False
         finally:
             restore(env, saved.game)
+        for name, _ in written & read(env).items():
+            raise InexactError(
+                f"{change.name} writes to {name}, which a reset leaves as it is, so it would stay "
+                "in every branch. Set it in reset(), or pass a factory that uses gymnasium.make, "
+                "so that the game is copied and not replayed."
+            )
     return True

@@ -20,6 +20,8 @@ Verdict: TypeAlias = Literal["supported", "refuted", "inconclusive"]
 SIGNS = {"rises": 1, "falls": -1}
 # With fewer, an interval can have no width only because nothing has happened yet.
 FEWEST_EPISODES = 8
+# An effect in one state of twenty shows in none of this many less than 5% of the time.
+FEWEST_UNMOVED_STATES = 59
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,6 +81,8 @@ class HypothesisTest(Result):
         sign = SIGNS.get(expected, 1 if effect.mean >= 0 else -1)
         least, most = sorted([sign * effect.low, sign * effect.high])
         moves = f"The behaviour moves by {effect}"
+        if flaw := self._flaw():
+            return "inconclusive", f"{moves}, but {flaw}"
         if expected and most < 0:
             return "refuted", f"{moves}, against the prediction."
         if most <= self.margin and (expected or least >= -self.margin):
@@ -92,7 +96,27 @@ class HypothesisTest(Result):
                 "inconclusive",
                 f"{moves}, but as much when the agent does not notice the change.",
             )
+        if not (self.behaviour["sham"] - self.behaviour["untouched"]).nan_to_num().any():
+            return "supported", f"{moves}, beyond both controls, of which the sham moved nothing."
         return "supported", f"{moves}, beyond both controls."
+
+    def _flaw(self) -> str | None:
+        """Why these branches can say nothing of the claim, either way."""
+        shows, concept = self.settings["shows"], self.settings["concept"]
+        # A claim that saliency rises or falls may be about a change to something else.
+        if shows == "elsewhere" and self.settings["expect_saliency"] not in SIGNS:
+            return f"the change shows only outside the box of {concept}, so it is no test of that."
+        if shows == "nowhere" and self.settings["behaviour"] in ("policy", "value"):
+            return (
+                "the agent has not seen the change at its first decision. Raise settle=, or "
+                "measure something later."
+            )
+        moved = self.values[~self.values.isnan()]
+        if not moved.any() and len(moved) < FEWEST_UNMOVED_STATES:
+            return (
+                f"it takes {FEWEST_UNMOVED_STATES} states to rule out an effect in a few of them."
+            )
+        return None
 
     def _judge_saliency(self) -> tuple[Verdict, str]:
         before, after = (

@@ -3,26 +3,25 @@
 import copy
 import io
 import pickle
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from types import FunctionType
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 
 from mechrl.core import tree
 from mechrl.core.tree import Tree
 from mechrl.rollouts.emulator import EmulatorState
-from mechrl.rollouts.replayable import (
-    COPYABLE_GAMES,
-    History,
-    InexactError,
-    Replayable,
-    checksum,
-)
+from mechrl.rollouts.outside import NEVER_COPIED, Outside, outside_state
+from mechrl.rollouts.rehearsal import rehearse
+from mechrl.rollouts.replayable import COPYABLE_GAMES, History, InexactError, Replayable
 
-STEPS_REHEARSED = 16
+# An emulator is slow and known to be exact, so only its wrappers are in doubt.
+STEPS_REHEARSED, EMULATOR_STEPS_REHEARSED = 200, 16
 HOLD_THE_NEXT_LAYER = ("env", "aec_env", "game")
 TRUSTED_CODE = (
     *COPYABLE_GAMES,
@@ -35,7 +34,6 @@ SETUP = frozenset(
     | {"_ezpickle_args", "_ezpickle_kwargs"}
 )
 UNCOPYABLE = (TypeError, ValueError, AttributeError, pickle.PicklingError)
-NEVER_COPIED = (FunctionType, ModuleType, type, gym.Space, torch.nn.Module)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +47,7 @@ class Snapshot:
     history: History | None = field(repr=False)
     obs: Any = field(repr=False)
     state: Tree = field(repr=False)
+    outside: Outside | None = field(default=None, repr=False)
 
 
 def snapshot(env: Any, obs: Any = None, state: Tree = None, *, verify: bool = True) -> Snapshot:
@@ -57,15 +56,17 @@ def snapshot(env: Any, obs: Any = None, state: Tree = None, *, verify: bool = Tr
     Args:
         obs: The latest observation, for `restore` to hand back.
         state: The agent's memory, likewise.
-        verify: If any of the environment's code is not known to copy exactly, play a few steps
-            before and after a restore, and raise `InexactError` if they differ.
+        verify: If any of the environment's code is not known to copy exactly, play on before
+            and after a restore, and raise `InexactError` if the two differ. `restore` then raises
+            it too, if a closure, global or class attribute that the code uses has changed.
     """
     layers = _saved_layers(env)
     bottom, file = layers[-1], io.BytesIO()
     replays = isinstance(bottom, Replayable)
     writer = _Writer(file, layers)
     try:
-        writer.dump([_attributes(layer) for layer in layers[: len(layers) - replays]])
+        copied = layers[: len(layers) - replays]
+        writer.dump([(_state_of(x), [each.np_random for each in _spaces(x)]) for x in copied])
     except UNCOPYABLE as error:
         raise InexactError(f"{_name(env)} cannot be copied: {error}. {_REMEDY}") from error
     saved = Snapshot(
@@ -76,8 +77,11 @@ def snapshot(env: Any, obs: Any = None, state: Tree = None, *, verify: bool = Tr
         bottom.history if replays else None,
         *_copied((obs, state)),
     )
-    if verify and not all(map(_is_trusted, layers_of(env))):
-        _rehearse(env, saved)
+    if verify:
+        outside = outside_state(layers_of(env), saved.shared)
+        if outside or not all(map(_is_trusted, layers_of(env))):
+            saved = replace(saved, outside=outside)
+            _require_same_play(env, saved)
     return saved
 
 
@@ -93,6 +97,7 @@ def restore(env: Any, saved: Snapshot) -> tuple[Any, Tree]:
             f"This snapshot is of {' > '.join(saved.kind)}, so it does not fit "
             f"{' > '.join(_kind(env))}. Make both environments in the same way."
         )
+    _require_same_outside(env, saved)
     layers = _saved_layers(env)
     if saved.history is not None:
         layers[-1].replay(saved.history)
@@ -102,8 +107,8 @@ def restore(env: Any, saved: Snapshot) -> tuple[Any, Tree]:
         kept = {name: value for name, value in own.items() if _stays(name, value)}
         own.clear()
         own.update(attributes | kept)
-        for name, generator in generators.items():
-            own[name]._np_random = generator
+        for space, generator in zip(_spaces(layer), generators, strict=False):
+            space._np_random = generator
     if saved.emulator is not None:
         saved.emulator.load(layers[-1])
     return _copied((saved.obs, saved.state))
@@ -124,13 +129,24 @@ def layers_of(env: Any) -> list[Any]:
 
 def game_state(env: Any) -> bytes | None:
     """The game's own attributes, to tell whether two moments differ. None if they do not tell."""
-    layers, file = layers_of(env), io.BytesIO()
+    layers = layers_of(env)
     if hasattr(layers[-1], "ale"):
         return layers[-1].ale.cloneState().serialize()
+    return _as_bytes(_state_of(layers[-1]), layers)
+
+
+def game_attributes(env: Any) -> dict[str, bytes | None]:
+    """`game_state`, attribute by attribute."""
+    layers = layers_of(env)
+    return {name: _as_bytes(value, layers) for name, value in _state_of(layers[-1]).items()}
+
+
+def _as_bytes(value: Any, layers: list[Any]) -> bytes | None:
+    file = io.BytesIO()
     writer = _Writer(file, layers)
     writer.fast = True  # Equal values then give equal bytes, whichever of them are one object.
     try:
-        writer.dump(_attributes(layers[-1])[0])
+        writer.dump(value)
     except (*UNCOPYABLE, RecursionError):
         return None
     return file.getvalue()
@@ -181,13 +197,22 @@ def _is_handle(value: Any) -> bool:
     return kind.__module__.startswith("pygame") or kind.__name__ == "ALEInterface"
 
 
-def _attributes(layer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A layer's state, and the generators of its spaces."""
-    own = vars(layer).items()
-    return (
-        {name: value for name, value in own if not _stays(name, value)},
-        {name: space._np_random for name, space in own if isinstance(space, gym.Space)},
-    )
+def _state_of(layer: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(layer).items() if not _stays(name, value)}
+
+
+def _spaces(layer: Any) -> list[gym.Space[Any]]:
+    """The spaces that a layer may draw from, each with a generator of its own."""
+
+    def parts(space: gym.Space[Any]) -> Iterator[gym.Space[Any]]:
+        if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+            for part in space.values() if isinstance(space, gym.spaces.Dict) else space:
+                yield from parts(part)
+        else:
+            yield space
+
+    held = sorted({**vars(type(layer)), **vars(layer)}.items())
+    return [part for _, value in held if isinstance(value, gym.Space) for part in parts(value)]
 
 
 class _Writer(pickle.Pickler):
@@ -207,6 +232,11 @@ class _Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, gym.utils.EzPickle):
             raise TypeError(f"a copy of its {type(value).__name__} would start afresh")
+        base = value.base if type(value) is np.ndarray and not self.fast else None
+        if type(base) is np.ndarray and base.flags.forc and not base.dtype.hasobject:
+            # A view stays one, so that a write to it still shows in its array.
+            offset = value.ctypes.data - base.ctypes.data
+            return np.ndarray, (value.shape, value.dtype, base, offset, value.strides)
         return NotImplemented
 
 
@@ -233,42 +263,26 @@ def _is_trusted(layer: Any) -> bool:
     )
 
 
-def _rehearse(env: Any, saved: Snapshot) -> None:
-    plays = []
+def _require_same_outside(env: Any, saved: Snapshot) -> None:
+    if saved.outside is None:
+        return
+    for then, now in zip_longest(saved.outside, outside_state(layers_of(env), saved.shared)):
+        if then != now:
+            raise InexactError(
+                f"{_name(env)} uses {(then or now)[0]}, which a snapshot cannot hold, and which "
+                "has changed or belongs to another copy. Keep state in plain attributes, or pass "
+                "verify=False if it has no effect on play. The environment needs a reset."
+            )
+
+
+def _require_same_play(env: Any, saved: Snapshot) -> None:
+    steps, plays = STEPS_REHEARSED if saved.emulator is None else EMULATOR_STEPS_REHEARSED, []
     for _ in range(2):
-        plays.append([checksum(answer) for answer in _random_steps(env)])
+        plays.append(rehearse(env, steps))
         restore(env, saved)
     if plays[0] != plays[1]:
         raise InexactError(
             f"{_name(env)} plays out differently after a restore, so some of its state is out of "
-            "reach: in a global, a closure or compiled code. It has been stepped, and needs a reset. "
-            + _REMEDY
+            "reach: in a global random generator, say, or compiled code. It has been stepped, and "
+            f"needs a reset. {_REMEDY}"
         )
-
-
-def _random_steps(env: Any) -> Iterator[Any]:
-    """What comes of the same random actions each time. A refusal is an outcome like any other."""
-    spaces: dict[Any, Any] = {}
-
-    def action(teammate: Any = None) -> Any:
-        if teammate not in spaces:
-            own = env.action_space if teammate is None else env.action_space(teammate)
-            spaces[teammate] = copy.deepcopy(own)
-            spaces[teammate].seed(len(spaces))
-        return spaces[teammate].sample()
-
-    for _ in range(STEPS_REHEARSED):
-        try:
-            if isinstance(env, gym.Env):
-                answer = env.step(action())
-            elif hasattr(env, "last"):
-                env.step(action(env.agent_selection))
-                answer = env.last()
-            else:
-                answer = env.step({teammate: action(teammate) for teammate in env.agents})
-        except Exception as refusal:
-            yield type(refusal).__name__
-            continue
-        yield answer[:4]
-        if any(any(x.values()) if isinstance(x, Mapping) else x for x in answer[2:4]):
-            return

@@ -79,10 +79,10 @@ class Ranking(Result):
 
     @property
     def best(self) -> str | None:
-        """The first method, unless none is both sane and surely better than a random order."""
-        scores = [self.score(method) for method in self.methods if self.is_sane(method)]
+        """The first method that is both sane and surely better than a random order, if any is."""
+        scores = {method: self.score(method) for method in self.methods if self.is_sane(method)}
         # One episode gives no interval, and then the mean has to do.
-        return self.methods[0] if any(x.mean > 0 and not x.low <= 0 for x in scores) else None
+        return next((name for name, x in scores.items() if x.mean > 0 and not x.low <= 0), None)
 
     def score(self, method: str, states: str = USUAL) -> Estimate:
         """The mean of the deletion and insertion gains. A random order scores zero."""
@@ -181,15 +181,18 @@ def benchmark(
                     continue
                 try:
                     maps, took = sample.explain(method)
+                    scored = sample.score(maps)
                     if states == USUAL:
                         similarity[name], seconds[name] = sample.similarity(method), took
-                    scores[states][name] = sample.score(maps)
+                    scores[states][name] = scored
                     if states == USUAL and episodes:
                         options = {"episodes": episodes, "fill": fill, "seed": seed}
                         play[name] = masked_play(agent, env, method, progress=False, **options)
                 except NotApplicableError as reason:
                     where = " in play" if states == USUAL else f" in {states}"
                     skipped[name + where * (name in seconds)] = str(reason)
+    if not seconds:
+        raise NotApplicableError(f"No method could be scored. {skipped[CONTROL]}")
     settings = {"agent": agent.name, "seed": seed, "rows": count, "quick": quick}
     return Ranking(scores, episode, similarity, seconds, play, skipped, settings=settings)
 

@@ -1,8 +1,12 @@
 """The sanity check of Adebayo et al. (2018): a map of the agent must change when its weights do."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -89,19 +93,32 @@ def sanity_check(
     inputs = agent.inputs(obs, state)
     if boxes is None and wants_boxes(method) and isinstance(obs, Rollout):
         boxes = object_boxes(obs)
-    real, layers = explain(method, agent, inputs, boxes), _layers_from_the_output(agent)
+    maps_for = _same_noise()(lambda each: explain(method, each, inputs, boxes))
+    real, layers = maps_for(agent), _layers_from_the_output(agent)
     stages = range(1 if cascade else len(layers), len(layers) + 1)
     draws = DRAWS_FOR_FEW if real[0].numel() <= FEW_LOCATIONS else 1
     own, total = agent.network.step.copy_of_weights(), torch.zeros(len(real), len(stages))
     for draw in range(draws):
         fresh = agent.untrained(seed * draws + draw).network.step.weights or {}
         for column, stage in enumerate(stages):
-            random = {name: x for name, x in fresh.items() if _owner(name) in layers[:stage]}
-            maps = explain(method, agent.with_weights({**own, **random}), inputs, boxes)
+            drawn = {name: x for name, x in fresh.items() if _owner(name) in layers[:stage]}
+            maps = maps_for(agent.with_weights({**own, **drawn}))
             total[:, column] += rank_correlation(real, maps)
     settings = {"agent": agent.name, "method": method_name(method), "seed": seed, "draws": draws}
     names = [layers[stage - 1] or "the network" for stage in stages]
     return Sanity(names, total / draws, episodes_of(obs, len(real)), settings=settings)
+
+
+@contextmanager
+def _same_noise() -> Iterator[None]:
+    """Rewinds the global generators, or a method's own noise would pass for an effect of weights."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def rank_correlation(first: Maps, second: Maps) -> Float[Tensor, " batch"]:

@@ -2,6 +2,7 @@ from dataclasses import replace
 from functools import cache
 
 import gymnasium as gym
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -11,6 +12,7 @@ import mechrl
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError
 from mechrl.counterfactuals import Change, branch, grid, hypothesis, judge, pong
+from mechrl.rollouts.replayable import InexactError
 from tests.support.lamps import Lamps, lamp_agent
 
 SMALL = {"episodes": 12, "per_episode": 2}
@@ -22,7 +24,7 @@ def mirror(name):
 
 @cache
 def mirrored(name):
-    return branch(lamp_agent(), mirror(name), **SMALL)
+    return branch(lamp_agent(), mirror(name), episodes=12, per_episode=5)
 
 
 @pytest.mark.parametrize("method", ["gradient", "occlusion", "object_masking"])
@@ -66,7 +68,7 @@ def test_what_a_change_does_by_itself_is_not_put_down_to_the_agent():
     assert "does not notice" in test.reason
 
 
-def test_an_effect_must_beat_the_sham_and_a_map_that_misses_the_concept_is_noted():
+def test_an_effect_must_beat_the_sham_and_the_change_must_show_on_the_concept():
     options = {"change": mirror("coin"), "behaviour": "policy", **SMALL}
     matched = hypothesis(lamp_agent(), concept="coin", sham=mirror("coin"), **options)
     elsewhere = hypothesis(lamp_agent(), concept=lambda env: (1, 0, 2, 9), **options)
@@ -74,11 +76,80 @@ def test_an_effect_must_beat_the_sham_and_a_map_that_misses_the_concept_is_noted
     insisted = hypothesis(
         lamp_agent(), concept=lambda env: (1, 0, 2, 9), expect_saliency="high", **options
     )
-    assert (elsewhere.verdict, insisted.verdict) == ("supported", "refuted")
+    assert (elsewhere.verdict, insisted.verdict) == ("inconclusive", "refuted")
+    assert "no test of that" in elsewhere.reason
     few = hypothesis(lamp_agent(), concept="coin", **options | {"episodes": 3})
     for test, why in ((matched, "sham"), (few, "8 episodes")):
         assert test.verdict == "inconclusive"
         assert why in test.reason
+
+
+def test_a_measure_that_reads_the_changed_game_is_not_put_down_to_the_agent():
+    def lamps_column(each):
+        return each.first.obs[:, 1].sum(1).argmax(1)
+
+    moved = branch(lamp_agent(), grid.move("lamp", to=(8, 4)), steps=1, **SMALL)
+    test = judge(moved, concept="lamp", behaviour=lamps_column)
+    assert test.effect().low > 1
+    assert "does not notice" in test.reason
+
+
+def test_too_few_unmoved_states_or_a_change_not_yet_seen_refute_nothing():
+    asked = {"agent": lamp_agent(), "concept": "lamp", "behaviour": "policy", **SMALL}
+    for change, why in (mirror("lamp"), "59 states"), (lambda x: setattr(x, "slip", 1), "not seen"):
+        test = hypothesis(change=change, **asked)
+        assert test.verdict == "inconclusive"
+        assert why in test.reason
+
+
+class Fenced(Lamps):
+    """The lamp says which action is legal."""
+
+    def action_masks(self):
+        return np.arange(2) == (self.at["lamp"][0] > 4)
+
+
+def test_a_change_in_what_is_legal_is_no_change_of_policy():
+    agent = mechrl.wrap(
+        lamp_agent().module, torch.zeros(1, 2, 5, 9), outputs="q", env=Fenced, masked=True
+    )
+    branches = branch(agent, mirror("lamp"), steps=1, episodes=8, per_episode=1)
+    assert (branches.changed.first.actions != branches.untouched.first.actions).all()
+    assert not judge(branches, concept="lamp", behaviour="policy").values.any()
+
+
+class Jackpot(Lamps):
+    """After twelve right answers in a row, which random play does not give, it pays at random."""
+
+    def reset(self, **options):
+        answer = super().reset(**options)
+        self.left, self.streak = 30, 0
+        return answer
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        self.streak = (self.streak + 1) * reward
+        return obs, np.random.default_rng().random() if self.streak > 12 else reward, *rest
+
+
+class Walled(Lamps):
+    def __init__(self):
+        super().__init__()
+        self.walls = set()
+
+
+def test_branches_that_are_not_exact_are_an_error():
+    options = {"episodes": 2, "when": range(1)}
+    with pytest.raises(InexactError, match="with the same actions"):
+        branch(lamp_agent(), mirror("lamp"), Jackpot, **options)
+    assert len(branch(lamp_agent(), mirror("lamp"), Jackpot, verify=False, **options)) == 2
+    with pytest.raises(InexactError, match="writes to walls"):
+        branch(
+            lamp_agent(),
+            lambda game: game.walls.add(len(game.walls)),
+            lambda: mechrl.Replayable(Walled()),
+            **options,
+        )
 
 
 def test_a_change_with_no_expected_effect_is_seldom_supported():

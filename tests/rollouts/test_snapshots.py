@@ -1,3 +1,4 @@
+import random
 import threading
 
 import gymnasium as gym
@@ -134,7 +135,7 @@ def with_a_counter_in_a_closure():
 
 
 class Aliased(Countdown):
-    """A copy would part the view from its array."""
+    """A plain copy would part the view from its array."""
 
     def __init__(self):
         super().__init__((20, 30))
@@ -145,13 +146,61 @@ class Aliased(Countdown):
         return super().step(action)
 
 
+class Slippery(gym.ActionWrapper):
+    """It slips too seldom for that to show in a rehearsal."""
+
+    def __init__(self, draw):
+        super().__init__(mechrl.make_env("CartPole-v1"))
+        self.draw = draw
+
+    def action(self, action):
+        return 0 if self.draw() < 1e-9 else action
+
+
+class Tallied(gym.RewardWrapper):
+    steps = made = 0
+
+    def __init__(self):
+        super().__init__(mechrl.make_env("CartPole-v1"))
+        Tallied.made += 1
+
+    def reward(self, reward):
+        Tallied.steps += 1
+        return reward * (Tallied.steps < 1e9)
+
+
+class Sampling(gym.ActionWrapper):
+    def action(self, action):
+        return self.action_space.sample() if self.np_random.random() < 0.02 else action
+
+
+@pytest.mark.parametrize("make", [Aliased, lambda: Sampling(mechrl.make_env("MountainCar-v0"))])
+def test_views_of_arrays_and_the_generators_of_unseeded_spaces_come_back(make):
+    assert identical_branches(make, branches=2, steps=300) == 2
+
+
+def test_a_restore_is_refused_once_a_variable_out_of_its_reach_has_changed():
+    scale = {"reward": 1.0}
+    env = wrappers.TransformReward(mechrl.make_env("CartPole-v1"), lambda x: x * scale["reward"])
+    env.reset(seed=0)
+    saved, unchecked = snapshot(env), snapshot(env, verify=False)
+    restore(env, saved)
+    scale["reward"] = 2.0
+    restore(env, unchecked)
+    with pytest.raises(InexactError, match="uses scale in"):
+        restore(env, saved)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (Sealed, "cannot be copied"),
         (lambda: Replayable(Unseeded()), "did not repeat"),
-        (with_a_counter_in_a_closure, "plays out differently"),
-        (Aliased, "plays out differently"),
+        (with_a_counter_in_a_closure, "uses calls in"),
+        (Tallied, "uses Tallied.steps"),
+        (lambda: Slippery(lambda: random.random()), "plays out differently"),
+        (lambda: Slippery(lambda: np.random.rand()), "plays out differently"),
+        (lambda: Slippery(lambda: torch.rand(())), "plays out differently"),
     ],
 )
 def test_an_inexact_copy_is_an_error(make, message):

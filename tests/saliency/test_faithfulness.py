@@ -216,3 +216,19 @@ def test_maps_that_do_not_fit_are_refused():
         deletion(agent, obs, saliency.gradient(agent, obs.flip(0)))
     with pytest.raises(ValueError, match="No box covers"):
         pointing_game(torch.ones(4, 3), (5, 5, 6, 6))
+
+
+def test_noise_does_not_pass_the_sanity_check():
+    def noise(agent, inputs):
+        return torch.rand(len(inputs), 300)
+
+    agent = mechrl.wrap(torch.nn.Linear(300, 2), torch.zeros(1, 300))
+    check = mechrl.saliency.sanity_check(agent, torch.ones(4, 300), noise)
+    assert check.similarity.mean == pytest.approx(1)
+
+
+def test_a_ranking_in_which_nothing_can_be_scored_says_why():
+    agent = mechrl.wrap(torch.nn.Linear(4, 2), torch.zeros(1, 4), env="CartPole-v1")
+    rollout = mechrl.record(agent, steps=20, sites=[])
+    with pytest.raises(ValueError, match="has no background"):
+        mechrl.saliency.benchmark(agent, rollout=rollout, methods=["gradient"], fill="background")
