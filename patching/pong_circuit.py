@@ -5,6 +5,7 @@ python -m patching.pong_circuit AGENTS     a3c-pong, from the folder of trained 
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import altair as alt
@@ -17,24 +18,24 @@ from mechrl.core.charts import CONTROL, FINDING
 from tests.support.a3c import load_a3c
 
 if len(sys.argv) > 1:
-    agent, games, effort = load_a3c(Path(sys.argv[1])), 6, {}
+    agent, games, searches = load_a3c(Path(sys.argv[1])), 6, 1
     shown = slice(2, -1)  # A quarter of the channels, and more.
 else:
-    agent, games, effort = (
-        mechrl.load("pong"),
-        20,
-        {"updates": 300, "play_steps": 4000, "tryouts": 8},
-    )
+    agent, games, searches = mechrl.load("pong"), 20, 3
     shown = slice(1, -2)
 stem = Path(__file__).with_name(f"pong_circuit_{agent.name.replace('-', '_')}")
 
 rollout = mechrl.record(agent, steps=12_000, max_steps=750, sites=[])
-circuit = patching.learn_circuit(agent, rollout, size=0.25, **effort)
+trials = []
+for seed in reversed(range(searches)):  # The figures show seed 0.
+    circuit = patching.learn_circuit(agent, rollout, size=0.25, seed=seed)
+    trial = patching.play_circuit(agent, circuit, episodes=games, seed=seed + 1)
+    counts = {site: len(nodes) for site, nodes in circuit.nodes.items()}
+    print(circuit.summary(), counts, trial, sep="\n", flush=True)
+    trials.append(trial)
 circuit.save(f"{stem}.png")
-print(circuit, circuit.summary(), circuit.nodes, sep="\n", flush=True)
-
-trial = patching.play_circuit(agent, circuit, episodes=games, seed=1)
-print(trial, trial.returns, sep="\n", flush=True)
+together = {name: torch.cat([getattr(x, name) for x in trials], 1) for name in ("returns", "cut")}
+print("All searches:", replace(trial, **together), sep="\n", flush=True)
 
 
 def returns(size):
