@@ -13,6 +13,7 @@ from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 from pettingzoo.utils.conversions import aec_to_parallel
 
 from mechrl.rollouts.environments import make_env
+from mechrl.rollouts.foraging import is_foraging
 from mechrl.rollouts.team_env import Rules, TeamEnv, Turn
 
 
@@ -120,7 +121,7 @@ class Tuples(TeamEnv):
         super().__init__(game, sees, acts, rules)
 
     def begin(self, seed: int | None, options: Any) -> Turn:
-        if type(self.unwrapped).__name__ == "ForagingEnv":
+        if is_foraging(self.unwrapped):
             # It spawns nobody where a player last stood, so a seed would not fix the episode.
             for player in self.unwrapped.players:
                 player.position = None

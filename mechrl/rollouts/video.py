@@ -18,6 +18,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.errors import DivergedError, NotApplicableError, require_memory, require_positive
 from mechrl.core.files import PathLike, replacing
 from mechrl.rollouts.environments import Env, EnvPool, EnvSource, env_name
+from mechrl.rollouts.foraging import draw_foraging, is_foraging
 from mechrl.rollouts.play import Player, Tick
 from mechrl.rollouts.rollout import Rollout
 
@@ -101,7 +102,7 @@ def _on_camera(
 ) -> Iterator[tuple[Player, Env]]:
     with EnvPool(agent, env, 1) as pool:
         game = pool.first.unwrapped
-        if "rgb_array" not in game.metadata.get("render_modes", ()):
+        if "rgb_array" not in game.metadata.get("render_modes", ()) and not is_foraging(game):
             raise NotApplicableError(f"{env_name(game)} does not render pictures.")
         pool.on_exit.callback(setattr, game, "render_mode", game.render_mode)
         game.render_mode = "rgb_array"
@@ -109,6 +110,8 @@ def _on_camera(
 
 
 def _render(game: Env, side: int) -> Image.Image:
+    if is_foraging(game):
+        return draw_foraging(game, side)
     try:
         pixels: Any = game.render()
     except gym.error.DependencyNotInstalled as error:
