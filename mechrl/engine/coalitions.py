@@ -140,6 +140,8 @@ def _play(game: Game, block: slice, present: Present, rows: int) -> Worths:
 
 
 def _joined(parts: list[Shares]) -> Shares:
+    if len(parts) == 1:
+        return parts[0]
     tensors = (torch.cat([getattr(x, field.name) for x in parts]) for field in fields(Shares)[:-1])
     return Shares(*tensors, parts[0].samples)  # type: ignore[call-arg,arg-type]
 
@@ -216,7 +218,10 @@ def _orders(uniform: Float[Tensor, "game sample player+1"]) -> Design:
     """The players join one by one, in a random order and in its reverse."""
     games, samples, players = uniform[..., 1:].shape
     place = uniform[..., 1:].argsort(-1)
-    early = place[:, :, None] < torch.arange(1, players)[:, None]
+    # Narrow numbers in long rows compare twice as fast as broadcast ones.
+    sizes = torch.arange(1, players, dtype=torch.int16).repeat_interleave(players)
+    early = place.to(sizes).repeat(1, 1, players - 1) < sizes
+    early = early.view(games, samples, players - 1, players)
 
     def estimate(found: Worths) -> Tensor:
         value = found.shape[2:]

@@ -31,8 +31,9 @@ from mechrl.teams.critic_game import CriticGame
 MOVES = RESHAPES | COPIES | {"permute", "transpose", "expand", "repeat", "split", "chunk", "unbind"}
 LINEAR_IN_ALL = {"cat", "concat", "concatenate", "stack", "hstack", "add", "sub", "neg"}
 LINEAR_IN_FIRST = MOVES | {"linear", "matmul", "mul", "div", "sum", "mean", "getitem", "item"}
-MOST_ENTRIES_KEPT, ENTRIES_IN_CACHE, COALITIONS_ASKED = 50_000_000, 200_000, 65_536
+MOST_ENTRIES_KEPT, ENTRIES_IN_CACHE, COALITIONS_ASKED = 50_000_000, 800_000, 131_072
 CHECKED_PAIRS, CHECKED_COALITIONS = 4, 8
+FEWEST_ROWS, MOST_ROWS = 256, 12_500
 
 
 class Sum(NamedTuple):
@@ -102,16 +103,15 @@ def faster(game: CriticGame, cut: Cut | None) -> tuple[Game, int]:
             present = torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.5
             from_terms, expected = _FromTerms(game, cut), game(pairs, present)
             if (from_terms(pairs, present) - expected).abs().max() <= 2e-5 * expected.abs().max():
-                return from_terms, max(COALITIONS_ASKED * from_terms.rows // 4096, 2)
+                return from_terms, max(COALITIONS_ASKED * from_terms.rows // MOST_ROWS, 2)
     return game, game.rows
 
 
 class _FromTerms:
     def __init__(self, game: CriticGame, cut: Cut) -> None:
         self.game, self.cut, graph = game, cut, cut.graph
-        self.rows = min(
-            max(ENTRIES_IN_CACHE // max(cut.widths([*cut.after, *cut.sums])), 256), 4096
-        )
+        widest = max(cut.widths([*cut.after, *cut.sums]))
+        self.rows = min(max(ENTRIES_IN_CACHE // widest, FEWEST_ROWS), MOST_ROWS)
         self.nodes = _for_many_chunks(cut)
         # What nobody owns has no rows from the reference, and those that stand in are never read.
         padding = torch.arange(game.pooled, device=game.device) % game.states
@@ -122,6 +122,11 @@ class _FromTerms:
             values[index] = graph.nodes[index].run(values, game.pooled)
         self.values = {index: values[index] for index in cut.picked}
         self.terms = {index: self._terms(each, values) for index, each in cut.sums.items()}
+        # A state's terms minus these are what each player adds, and last the sum with none present.
+        self.without = {}
+        for index, terms in self.terms.items():
+            own = terms[game.states :, :-1]
+            self.without[index] = torch.cat([own, -own.sum(1, keepdim=True)], dim=1)
 
     def _terms(
         self, each: Sum, values: Mapping[int, Tensor]
@@ -153,6 +158,7 @@ class _FromTerms:
 
     def _worths(self, own: Tensor, other: Tensor, present: Tensor) -> Worths:
         values: dict[int, Any] = {}
+        drawn = other - self.game.states
         if self.values:
             sources = self.game.sources(own, other, present)
             owners = self.cut.owners
@@ -160,11 +166,10 @@ class _FromTerms:
                 x: rows.index_select(0, sources[owners[x]]) for x, rows in self.values.items()
             }
         for index, terms in self.terms.items():
-            with_all, without = terms.index_select(0, own), terms.index_select(0, other)[:, :-1]
-            empty = without.sum(1, keepdim=True) + with_all[:, -1:]
+            gains = terms.index_select(0, own).sub_(self.without[index].index_select(0, drawn))
             # As bytes, booleans convert several times faster.
             weights = present.view(torch.uint8).to(terms.dtype)
-            total = torch.baddbmm(empty, weights, with_all[:, :-1] - without)
+            total = torch.baddbmm(gains[:, -1:], weights, gains[:, :-1])
             values[index] = total.view(-1, *self.cut.sums[index].bias.shape)
         for index, node in self.nodes.items():
             values[index] = node.run(values, present.shape[:2].numel())

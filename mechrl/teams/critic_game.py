@@ -1,6 +1,7 @@
 """A critic as games: one for each state with each of the rows that it is compared with."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from mechrl.teams.credit_subject import Leaves, Subject
 
 MOST_ROWS, ENTRIES_AT_ONCE = 8192, 4_000_000
 MOST_STATES, MOST_PAIRS = 2048, 65_536
+# Once is enough, and each time costs a tenth of a small team's whole attribution.
+_keep_freed_memory = cache(kernels.keep_freed_memory)
 
 
 class CriticGame:
@@ -58,9 +61,9 @@ class CriticGame:
             or present[0, 0].any()
         ):
             return self._run(self.inputs(pairs, present)).view(count, -1)
-        rest = self._sources_of(pairs, present[:, 1:])
-        empty = self.sources(self.own[:1], self.other[:1], present[:, :1].to(self.device))
-        found = self._run(self._gathered(torch.cat([empty, rest], dim=1)))
+        # The one empty coalition comes first. It is the reference's row, which follows the states'.
+        sources = functional.pad(self._sources_of(pairs, present[:, 1:]), (1, 0), value=self.states)
+        found = self._run(self._gathered(sources))
         return torch.cat([found[:1].expand(count, 1), found[1:].view(count, -1)], dim=1)
 
     def _run(self, inputs: Leaves) -> Float[Tensor, " row"]:
@@ -98,7 +101,8 @@ class CriticGame:
         present: Bool[Tensor, "pair coalition player"],
     ) -> Int[Tensor, "player+1 pair*coalition"]:
         """The row of the pool that each player's entries come from, and then nobody's."""
-        kept = functional.pad(present.permute(2, 0, 1), (0, 0, 0, 0, 0, 1), value=True)
+        shared = present[:1] if present.stride(0) == 0 else present
+        kept = functional.pad(shared.permute(2, 0, 1), (0, 0, 0, 0, 0, 1), value=True)
         return torch.where(kept.contiguous(), own[:, None], other[:, None]).flatten(1)
 
     def by_draw(self, values: Float[Tensor, "pair *rest"]) -> Float[Tensor, "state draw *rest"]:
@@ -119,6 +123,7 @@ def _is_plain(tensor: Tensor) -> bool:
 def games(subject: Subject, reference: Reference, masks: Masks) -> Iterator[CriticGame]:
     """The states a block at a time, so that memory does not grow with states times draws."""
     reference.require(masks.owned)
+    _keep_freed_memory()
     size = min(max(MOST_PAIRS // reference.draws, 1), MOST_STATES)
     for start in range(0, len(subject), size):
         yield CriticGame(subject, reference, masks, slice(start, start + size))
