@@ -23,7 +23,8 @@ def credit(
     baseline: Annotated[
         str | None,
         typer.Option(
-            help="background (the recording itself; the default), mean, zeros, noop or policy."
+            help="noop, background (the recording itself), mean, zeros or policy. Default: noop if "
+            "the critic reads actions and idling is legal, and otherwise background."
         ),
     ] = None,
     parts: Annotated[str, typer.Option(help="together, apart, obs or actions.")] = "together",
@@ -47,6 +48,9 @@ def credit(
     seed: SeedOption = 0,
 ) -> None:
     """Split a team's centralized critic's value among its teammates."""
+    from mechrl.teams.attribution import WITHOUT_BASELINE
+    from mechrl.teams.credit_baselines import has_no_op
+
     arguments.require_safe_output(output, [team])
     loaded, teams = arguments.read_agent(team), mechrl.teams
     if not isinstance(loaded, teams.Team):
@@ -55,6 +59,9 @@ def credit(
     source = arguments.read_env(env, loaded)
     play: dict[str, Any] = {"max_steps": max_steps, "seed": seed}
     rollout = mechrl.record(loaded, source, steps, sites=[], **play)
+    if baseline is None and method not in WITHOUT_BASELINE:
+        holds_obs = parts in ("together", "actions") and mask == "slice"
+        baseline = "noop" if holds_obs and has_no_op(loaded, rollout) else "background"
     found = teams.attribute(
         loaded,
         rollout,
@@ -67,11 +74,8 @@ def credit(
         seed=seed,
     )
     typer.echo(found)
-    if found.baseline and baseline in (None, "background"):
-        typer.echo(
-            "Against the recording itself, mean credit is zero but for chance. To see who "
-            "contributes, use --check or, if the critic reads actions, --baseline noop."
-        )
+    if baseline == "background" and not check:
+        typer.echo("--check adds the shares of the return.")
     if found.interactions:
         typer.echo(f"\n{found.interactions}")
     arguments.save(found, output)

@@ -4,14 +4,19 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
 from mechrl import teams
 from mechrl.core.errors import NotApplicableError
-from mechrl.core.intervals import Estimate
+from mechrl.core.intervals import Estimate, jackknife, sum_by
 from mechrl.report.page import Panel
 from mechrl.report.study import Budget, Study
 from mechrl.report.timeline import Series
 from mechrl.rollouts.replayable import InexactError
 from mechrl.teams.credit import Credit, InteractionMap
+from mechrl.teams.credit_baselines import has_no_op
 from mechrl.teams.credit_subject import require_team
 from mechrl.teams.interaction_maps import attention_sites
 
@@ -22,6 +27,19 @@ FEW_DRAWS, FEW_TEAMMATES = 4, 6
 STRONG = 0.7
 
 
+def play(study: Study) -> Iterator[Panel]:
+    """The timeline's pictures, and its actions under the teammates' names."""
+    own = require_team(study.agent).split(study.shown.actions)
+    own = {name: x.reshape(len(x), -1) for name, x in own.items()}
+    names = [
+        name if x.shape[1] == 1 else f"{name}[{n}]"
+        for name, x in own.items()
+        for n in range(x.shape[1])
+    ]
+    study.timeline.bars["Action"] = Series(names, torch.cat(list(own.values()), dim=1))
+    yield from study.draw()
+
+
 def credit(study: Study) -> Iterator[Panel]:
     team, options = require_team(study.agent), _credit_options(study)
     found = teams.attribute(team, study.rollout, **options)
@@ -29,19 +47,19 @@ def credit(study: Study) -> Iterator[Panel]:
     study.timeline.lines["Credit from the critic"] = shown
     study.timeline.bars["Credit from the critic"] = shown
     if "baseline" in options:
-        finding = (
-            f"Against no-op actions, the critic gives a credit of {_ranked(found, found.estimate)}."
+        finding = f"Against no-op actions, the critic gives a credit of {_ranked(team, found)}"
+        caption = (
+            "What each teammate's action adds to the critic's value, over action 0. Teammates are "
+            "trained to please their critic, so this tends to be positive even where it is wrong."
         )
-        caption = "What each teammate's action adds to the critic's value, over doing nothing."
     else:
         finding = (
-            "Each teammate's observation moves the critic's value, up or down, by "
-            f"{_ranked(found, found.size)}."
+            "Each teammate's inputs move the critic's value, up or down, by "
+            f"{_ranked(team, found, by_size=True)} This shows whom the critic watches, not who works."
         )
         caption = (
-            "This critic reads no actions, so each teammate's observation is compared with those at "
-            "other moments of the recording. That credit averages zero by construction: read its "
-            "size, and its course on the timeline. It shows whom the critic watches, not who works."
+            "This critic reads no actions, or the game forbids idling, so each teammate's inputs are "
+            "compared with those at other moments of the recording. The timeline has its course."
         )
     caption += " The units are the critic's own, which need not be those of the return."
     yield Panel(
@@ -55,7 +73,7 @@ def shares(study: Study) -> Iterator[Panel]:
     assert found.baseline_value is not None
     finding = (
         f"The team scores {found.explained.mean():.3g} more than with everyone idle, and its Shapley "
-        f"shares of that are {_ranked(found, found.estimate)}."
+        f"shares of that are {_ranked(team, found)}"
     )
     caption = (
         "Coalitions play the same episodes while the other teammates take action 0, or zeros. A "
@@ -90,7 +108,7 @@ def agreement(study: Study) -> Iterator[Panel]:
         f"next {HORIZON} rewards are compared. The correlation is among teammates, with each step's "
         "mean taken out."
     )
-    if "baseline" not in options:
+    if not team.critic().reads_actions:
         caption += (
             " A critic that reads no actions can predict the return well and still score zero."
         )
@@ -104,7 +122,9 @@ def agreement(study: Study) -> Iterator[Panel]:
 def interactions(study: Study) -> Iterator[Panel]:
     team, every = require_team(study.agent), _every(study, MAP_STATES)
     draws = DRAWS if len(team.names) <= FEW_TEAMMATES else FEW_DRAWS
-    options: dict[str, Any] = {"interactions": True, "draws": draws, "seed": study.seed}
+    options: dict[str, Any] = _credit_options(study) | {"interactions": True}
+    if "baseline" not in options:
+        options["draws"] = draws
     whole = teams.attribute(team, study.rollout[::every], **options)
     assert whole.interactions is not None
     typical = float(whole.values.abs().mean())
@@ -114,11 +134,14 @@ def interactions(study: Study) -> Iterator[Panel]:
         finding = (
             f"The strongest interaction in the critic's value is of {first} with {second}: {size:.3g}, "
             f"where a teammate's own credit is typically {typical:.3g}."
+            f"{_if_pairs_alike(whole.interactions)}"
         )
+        if "baseline" not in options:
+            finding += " Inputs that only make sense together interact too, without any teamwork."
     caption = (
         "What two teammates add to the value together beyond what they add apart. The graph shows "
         "its mean size, and the grid its mean: orange pairs complement each other, and blue ones "
-        "stand in for each other. Inputs that only make sense together also show as orange."
+        "stand in for each other."
     )
     code = _call("attribute", f"rollout[::{every}]", options) + ".interactions"
     yield Panel("Who works with whom", [finding], whole.interactions, caption, code)
@@ -133,7 +156,7 @@ def attention(study: Study) -> Iterator[Panel]:
         untrained = found.control[:, found.names.index(first), found.names.index(second)].mean()
         finding = (
             f"At {site}, the most attention between two teammates goes from {first} to {second}: "
-            f"{size:.2f}, against {untrained:.2f} with untrained weights."
+            f"{size:.2f}, against {untrained:.2f} with untrained weights.{_if_pairs_alike(found)}"
         )
         caption = "Averaged over heads. A network need not use what it attends to."
         yield Panel("Who attends to whom", [finding], found, caption, code)
@@ -148,6 +171,7 @@ def reactions(study: Study) -> Iterator[Panel]:
         finding = (
             f"The strongest reaction is {first}'s to {second}: patching what shows {second} changes "
             f"its decision by {size}, and patching the rest of what it sees, by {own:.3g}."
+            f"{_if_pairs_alike(found)}"
         )
     caption = (
         "Whatever describes the column's teammate is taken from another state. The change is the "
@@ -191,7 +215,7 @@ def strategies(study: Study) -> Iterator[Panel]:
 
 QUICK = {
     "Return": Study.returns,
-    "Pictures": Study.draw,
+    "Pictures": play,
     "Credit": credit,
     "Shares of the return": shares,
     "Agreement": agreement,
@@ -204,8 +228,8 @@ SLOW = {"Relevance clusters": strategies, "Probes": Study.probe}
 
 
 def _credit_options(study: Study) -> dict[str, Any]:
-    reads_actions = require_team(study.agent).critic().reads_actions
-    return ({"baseline": "noop"} if reads_actions else {}) | {"seed": study.seed}
+    can_idle = has_no_op(require_team(study.agent), study.rollout)
+    return ({"baseline": "noop"} if can_idle else {}) | {"seed": study.seed}
 
 
 def _small_team(study: Study) -> "teams.Team":
@@ -238,13 +262,39 @@ def _strongest(found: InteractionMap) -> tuple[str, str, Estimate]:
     return best["teammate"], best["other"], Estimate(*map(float, best[["strength", "low", "high"]]))
 
 
-def _ranked(found: Credit, estimate: Any) -> str:
-    """The highest few and the lowest."""
+def _alike(values: Float[Tensor, "row rival"], episode: Tensor | None) -> bool:
+    """Whether none of several is shown to differ from their mean. One of them always comes first."""
+    if values.shape[1] < 2 or episode is None:
+        return False
+    leads = (values - values.mean(1, keepdim=True)).double()
+    sums = sum_by(torch.stack([leads, torch.ones_like(leads)], dim=-1), episode)
+    _, low, high = jackknife(sums, lambda x: x[..., 0] / x[..., 1], tests=values.shape[1])
+    rounding = 1e-5 * values.abs().mean()
+    return not ((low > rounding) | (high < -rounding)).any()
+
+
+def _if_pairs_alike(found: InteractionMap) -> str:
+    pairs = ~torch.eye(len(found.names), dtype=torch.bool)
+    pairs = pairs.triu() if torch.allclose(found.values, found.values.mT) else pairs
+    is_alike = _alike(found.values.abs()[:, pairs], found.episode)
+    return " No pair is shown to differ from the others." if is_alike else ""
+
+
+def _ranked(team: "teams.Team", found: Credit, by_size: bool = False) -> str:
+    """The end of a sentence with the highest few and the lowest, and a warning if that is chance."""
+    estimate, values = (
+        (found.size, found.values.abs()) if by_size else (found.estimate, found.values)
+    )
     order = sorted(found.names, key=lambda name: -estimate(name).mean)
     named = order if len(order) <= MOST_NAMED else [*order[: MOST_NAMED - 1], order[-1]]
-    parts = [f"{estimate(name)} for {name}" for name in named]
+    parts = [
+        f"{estimate(name)} for {name if name in team.scored else f'the opponent {name}'}"
+        for name in named
+    ]
     joiner = " and " if named == order else ", down to "
-    return joiner.join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    listed = joiner.join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    is_alike = _alike(values[:, [name in team.scored for name in found.names]], found.episode)
+    return f"{listed}." + " No teammate is shown to differ from the others." * is_alike
 
 
 def _call(function: str, data: str, options: Mapping[str, Any]) -> str:

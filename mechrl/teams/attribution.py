@@ -41,8 +41,8 @@ def attribute(
     """Each teammate's share of the critic's value in each state.
 
     This explains the critic, which may be wrong about the team: `teams.return_shares` asks the
-    environment. Against the team's own rollouts a teammate's credit averages zero, so there read its
-    size, or single steps.
+    environment. Against the team's own rollouts a teammate's credit averages zero, so there read single
+    steps. For who contributes, pass baseline="noop".
 
     Args:
         critic: A Team, with `rollout[rows]` as `obs`; or `critic(obs, actions) -> [batch]`, with
@@ -87,6 +87,7 @@ def attribute(
     settings = {
         "method": ("sampled" if split.samples else "exact") if method in SHAPLEY else method,
         "baseline": reference and reference.name,
+        "averages_zero": bool(reference and reference.is_own),
         "of": " and ".join(chosen).replace("obs", "observations"),
         "mask": mask,
         "critic_of": critic_of,

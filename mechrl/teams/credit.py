@@ -1,6 +1,7 @@
 """Who earned the value, and who works with whom."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 NORMAL_95 = 1.96
+AVERAGES_ZERO = (
+    "Over the whole rollout this credit averages zero for workers and idlers alike, and its size only "
+    "shows whose inputs vary the value. For who contributes, use the no-op baseline or shares of the "
+    "return."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +76,7 @@ class Credit(Result):
 
     `parts` has the credit of "obs" and of "actions", where the method tells them apart. `errors` are
     the standard errors of sampled Shapley values, and `luck` is the one that the draw of a background
-    gives each teammate's mean.
+    gives each teammate's mean. Where a row is an episode, `lengths` has the intact team's steps.
     """
 
     names: Sequence[str]
@@ -84,6 +90,7 @@ class Credit(Result):
     luck: Float[Tensor, " teammate"] | None = None
     episode: Int[Tensor, " batch"] | None = None
     step: Int[Tensor, " batch"] | None = None
+    lengths: Int[Tensor, " batch"] | None = None
     interactions: InteractionMap | None = None
 
     def __getitem__(self, name: str) -> Float[Tensor, " batch"]:
@@ -125,7 +132,8 @@ class Credit(Result):
 
     def size(self, name: str) -> Estimate:
         """The mean size of a teammate's credit: how much it moves the value, up or down."""
-        return Estimate(*map(float, mean_size(self[name], self.episode)))
+        sizes = mean_size(self.values, self.episode)
+        return Estimate(*(float(x[place_of(name, self.names)]) for x in sizes))
 
     def _means(self) -> tuple[Tensor, Tensor, Tensor]:
         mean, _, high = by_episode(self.values, self.episode)
@@ -181,14 +189,24 @@ class Credit(Result):
         against = f", against {self.baseline}" if self.baseline else ""
         return f"{method[0].upper()}{method[1:]} of {self.settings['of']}{against}"
 
+    @property
+    def caveat(self) -> str:
+        """What a reader of the table or the chart must know."""
+        if self.settings.get("cut"):
+            return f"Episodes were cut at {self.settings['max_steps']:,} steps."
+        return AVERAGES_ZERO if self.settings.get("averages_zero") else ""
+
     def __repr__(self) -> str:
         error = self.relative_error
         missed = "" if math.isnan(error) else f"; the sums are off by {error:.1%}"
-        return super().__repr__().replace(type(self).__name__, self.describe() + missed, 1)
+        table = super().__repr__().replace(type(self).__name__, self.describe() + missed, 1)
+        return "\n".join([table, *textwrap.wrap(self.caveat, 100)])
 
 
 def by_episode(values: Tensor, episode: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and its interval. Rows of unknown episodes may all be of one, so they get none."""
+    # An ignored teammate's rounding error must not get an interval that excludes zero.
+    values = values.masked_fill(values.abs() < 1e-12 * values.abs().max(), 0)
     return grouped_mean(values, torch.zeros(len(values)) if episode is None else episode)
 
 

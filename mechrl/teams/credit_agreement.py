@@ -89,8 +89,7 @@ def agreement(credit: Credit, truth: Credit) -> Agreement:
             f"Both must be of the same episodes, but their seeds are {seeds[0]} and {seeds[1]}. Give "
             "attribute a rollout, and return_shares that rollout's seed."
         )
-    by_step = credit.step is not None and truth.step is not None
-    (keys, values), (true_keys, true_values) = (_rows(each, by_step) for each in (credit, truth))
+    (keys, values), (true_keys, true_values) = _rows(credit, truth), _rows(truth, credit)
     place = {key: row for row, key in enumerate(true_keys)}
     rows = sorted((row for row, key in enumerate(keys) if key in place), key=keys.__getitem__)
     names = [name for name in credit.names if name in truth.names]
@@ -108,11 +107,17 @@ def agreement(credit: Credit, truth: Credit) -> Agreement:
     )
 
 
-def _rows(credit: Credit, by_step: bool) -> tuple[list[tuple[int, ...]], Tensor]:
+def _rows(credit: Credit, other: Credit) -> tuple[list[tuple[int, ...]], Tensor]:
+    """By step if both have steps, and otherwise by episode."""
     assert credit.episode is not None
-    if by_step and credit.step is not None:
+    if credit.step is not None and other.step is not None:
         return list(zip(credit.episode.tolist(), credit.step.tolist(), strict=True)), credit.values
-    return [(index,) for index in credit.episode.unique().tolist()], credit.per_episode
+    episodes, values = credit.episode.unique(), credit.per_episode
+    if credit.step is not None and other.lengths is not None:
+        # A return is a sum over steps, and the rows explained may be only some of them.
+        played = episodes < len(other.lengths)
+        episodes, values = episodes[played], values[played] * other.lengths[episodes[played], None]
+    return [(index,) for index in episodes.tolist()], values
 
 
 def _measure(name: str, values: Tensor, truth: Tensor, episode: Tensor) -> Estimate:

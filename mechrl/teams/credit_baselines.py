@@ -1,8 +1,8 @@
 """What stands in for a teammate that is left out."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,9 +12,14 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError, UnknownNameError, require_positive
 from mechrl.core.inputs import as_tensor
+from mechrl.rollouts.joint import choices
 from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.team_env import ACTIVE, MASK, STATE
 from mechrl.teams.absence import no_op
-from mechrl.teams.credit_subject import Leaves, Subject, flatten
+from mechrl.teams.credit_subject import Leaves, Subject, dead_in, flatten
+
+if TYPE_CHECKING:
+    from mechrl.teams.team import Team
 
 NAMED = ("background", "mean", "zeros", "noop", "policy")
 DRAWS, FEWEST_STATES, STEPS_RECORDED = 64, 16, 1000
@@ -25,12 +30,14 @@ class Reference:
     """`picks` gives the rows of `leaves` that each state is compared with, and credit is the mean.
 
     `is_sample` says that all states share one random draw, whose luck then never averages out.
+    `is_own` says that the rows come from the same play as the states, so credit averages zero.
     """
 
     name: str
     leaves: Leaves
     picks: Int[Tensor, "#state draw"]
     is_sample: bool = False
+    is_own: bool = False
 
     @property
     def draws(self) -> int:
@@ -57,13 +64,17 @@ def reference_for(
             "Pass baseline= (one row, or one for each state) or background=, not both."
         )
     if background is not None:
-        leaves = _given(subject, background, "background")
+        leaves = (
+            _among_the_playing(subject, background, seed)
+            if isinstance(background, Rollout) and subject.team is not None
+            else _given(subject, background, "background")
+        )
         return _drawn(leaves, draws or _rows(leaves), seed, "the background given")
     if baseline is not None and not isinstance(baseline, str):
         return _paired(subject, _given(subject, baseline, "baseline"))
     if baseline in (None, "background"):
         leaves, source = _own_states(subject, seed)
-        return _drawn(leaves, draws or DRAWS, seed, source)
+        return replace(_drawn(leaves, draws or DRAWS, seed, source), is_own=True)
     if baseline == "mean":
         leaves, source = _own_states(subject, seed)
         return _one_row(f"the mean of {source}", _means(leaves))
@@ -84,8 +95,25 @@ def reference_for(
     return _no_op(subject) if baseline == "noop" else _own_policy(subject, draws or DRAWS, seed)
 
 
+def has_no_op(team: "Team", rollout: Rollout) -> bool:
+    """Whether baseline="noop" applies: the critic reads actions, and idling is always legal."""
+    return team.critic().reads_actions and not _may_not_idle(team, rollout)
+
+
+def _may_not_idle(team: "Team", rollout: Rollout) -> list[str]:
+    masks = rollout.obs.get(MASK, {})
+    firsts = {name: np.cumsum([0, *choices(team.spaces[name])[:-1]]) for name in masks}
+    return [name for name, mask in masks.items() if not mask[:, firsts[name]].all()]
+
+
 def _no_op(subject: Subject) -> Reference:
     assert subject.team is not None
+    if subject.rollout is not None and (barred := _may_not_idle(subject.team, subject.rollout)):
+        raise NotApplicableError(
+            f"The action mask forbids action 0 for {', '.join(barred)} in some of these states, so "
+            "the critic has not learned its worth there. Name the idle action with "
+            "baseline=(None, {teammate: action})."
+        )
     actions = {name: no_op(space)[None] for name, space in subject.team.spaces.items()}
     return _one_row("no-op actions", _as_read(subject, actions))
 
@@ -109,7 +137,9 @@ def _as_read(subject: Subject, actions: Mapping[str, Any]) -> Leaves:
     """Actions in the form in which the team's critic reads them."""
     rows = [0] * tree.row_count(actions)
     first = subject.nested(tree.take(subject.point, rows))
-    read = subject.critic.tree(first["obs"], actions, first.get("memory"))
+    # Whose turn it is in the first state says nothing of the others.
+    obs = {key: part for key, part in first["obs"].items() if key != ACTIVE}
+    read = subject.critic.tree(obs, actions, first.get("memory"))
     return flatten({"actions": read["actions"]})
 
 
@@ -127,7 +157,41 @@ def _own_states(subject: Subject, seed: int) -> tuple[Leaves, str]:
         from mechrl.rollouts.recording import record
 
         rollout = record(subject.team, steps=STEPS_RECORDED, sites=[], seed=seed)
-    return flatten(subject.critic.inputs(rollout).obs), "the team's rollout"
+    return _among_the_playing(subject, rollout, seed), "the team's rollout"
+
+
+def _among_the_playing(subject: Subject, rollout: Rollout, seed: int) -> Leaves:
+    """The rollout's rows, with a dead teammate's inputs and a waiting one's action drawn again.
+
+    Otherwise whoever dies or waits most would be credited just for being there, and nobody else.
+    """
+    inputs = subject.critic.inputs(rollout).obs
+    leaves, acts = flatten(inputs), inputs["obs"][ACTIVE].bool().cpu()
+    if acts.all():
+        return leaves
+    dead, generator = dead_in(inputs["obs"], subject.keys), torch.Generator().manual_seed(seed)
+    assert dead is not None
+    for place, key in enumerate(subject.keys):
+        living = _redrawn(torch.arange(len(acts)), ~dead[:, place].cpu(), generator)
+        acting = _redrawn(living, acts[:, place], generator)
+        for branch, by_teammate in subject.layout.items():
+            for name in tree.leaves(by_teammate.get(key)):
+                leaves[name] = leaves[name][acting if branch == "actions" else living]
+        name, entries = subject.layout["obs"].get(STATE), subject.shows.get(key, {}).get(STATE)
+        if isinstance(name, str) and entries is not None:
+            state = leaves[name].reshape(len(acts), -1).clone()
+            state[:, entries] = state[living][:, entries]
+            leaves[name] = state.view(leaves[name].shape)
+    return leaves
+
+
+def _redrawn(rows: Tensor, is_good: Tensor, generator: torch.Generator) -> Int[Tensor, " row"]:
+    good = is_good.nonzero()[:, 0]
+    if not len(good):
+        return rows
+    return rows.where(
+        is_good[rows], good[torch.randint(len(good), rows.shape, generator=generator)]
+    )
 
 
 def _given(subject: Subject, given: Any, what: str) -> Leaves:

@@ -19,8 +19,9 @@ OKABE_ITO = [FINDING, SECOND, "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E4
 MOST_EDGES, MOST_POINTS, MOST_WINDOWS, SIDE = 40, 1500, 100, 240
 
 
-def titled(text: str) -> alt.Title:
-    return alt.Title(textwrap.wrap(text, 90), anchor="start", fontSize=12)
+def titled(text: str, note: str = "") -> alt.Title:
+    below = textwrap.wrap(note, 100) or alt.Undefined
+    return alt.Title(textwrap.wrap(text, 90), subtitle=below, anchor="start", fontSize=12)
 
 
 def colours(names: Sequence[str], field: str = "teammate", legend: bool = True) -> alt.Color:
@@ -45,7 +46,7 @@ def credit_chart(credit: "Credit") -> alt.TopLevelMixin:
     charts = [bars(frame, ("size", "size_low", "size_high"), "Mean size of credit")]
     if credit.settings["method"] != "gradient":
         charts.insert(0, bars(frame, ("credit", "low", "high"), "Mean credit"))
-    return alt.hconcat(*charts, title=titled(credit.describe()))
+    return alt.hconcat(*charts, title=titled(credit.describe(), credit.caveat))
 
 
 def time_chart(frame: pd.DataFrame, title: str) -> alt.TopLevelMixin:
@@ -61,7 +62,8 @@ def time_chart(frame: pd.DataFrame, title: str) -> alt.TopLevelMixin:
 def interaction_chart(found: "InteractionMap") -> alt.TopLevelMixin:
     """A graph of the strongest links, beside the whole matrix."""
     frame, names = found.to_frame(), list(found.names)
-    is_signed = bool((found.values < 0).any())
+    # Blue must not mean "stand in for each other" in one chart and its opposite in the next.
+    is_signed = found.settings["method"].startswith("Shapley") or bool((found.values < 0).any())
     scale = (
         signed_scale(frame["mean"].abs().max())
         if is_signed

@@ -1,9 +1,10 @@
 """What is to be explained: a critic as a function of named tensors, and the states in question."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -130,21 +131,36 @@ def _of_team(
             "A rollout carries its own actions. Leave actions= out, or pass rollout.obs."
         )
     given = critic.tree(obs, actions) if rollout is None else critic.inputs(rollout).obs
-    point = flatten(given)
+    point, call = flatten(given), critic.value
+    if "actions" in given and not given["obs"][ACTIVE].all():
+        first = tree.take(given, [0])
+        nobody = first["obs"] | {ACTIVE: torch.zeros_like(first["obs"][ACTIVE])}
+        zeros = team.split(
+            torch.zeros(1, *team.roster.lineup.joint.shape, device=nobody[ACTIVE].device)
+        )
+        resting = critic.tree(nobody, zeros, first.get("memory"))["actions"]
+        call = partial(_in_turn, critic.value, resting)
     return Subject(
         critic.module,
-        critic.value,
+        call,
         _layout(given),
         point,
         tuple(team.names),
         team.shows if shows is None else shows,
-        _dead(given["obs"], team.names),
+        dead_in(given["obs"], team.names),
         _episodes(episode, _row_count(point)) if rollout is None else rollout.episode,
         None if rollout is None else rollout.step,
         team,
         critic,
         rollout,
     )
+
+
+def _in_turn(value: Callable[[Tree], Tensor], resting: Leaves, inputs: Tree) -> Tensor:
+    """Whoever is not acting takes action 0 in every baseline too: the game would ignore another."""
+    pairs = zip(inputs["obs"][ACTIVE].T.bool(), resting.items(), strict=True)
+    actions = {n: inputs["actions"][n].where(acts[:, None], rest) for acts, (n, rest) in pairs}
+    return value(inputs | {"actions": actions})
 
 
 def require_team(agent: Any) -> "Team":
@@ -207,7 +223,7 @@ def _episodes(episode: Any, rows: int) -> Int[Tensor, " batch"] | None:
     return ids
 
 
-def _dead(obs: Tree, names: tuple[str, ...]) -> Bool[Tensor, "batch teammate"] | None:
+def dead_in(obs: Tree, names: Sequence[str]) -> Bool[Tensor, "batch teammate"] | None:
     """A teammate that only waits for its turn still has an observation."""
     if ACTIVE not in obs or obs[ACTIVE].all():
         return None

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechrl.core.errors import DivergedError, NotApplicableError, require_positive
 from mechrl.core.inputs import as_tensor
 from mechrl.core.result import Result
 from mechrl.engine.blocks import run_in_blocks
-from mechrl.teams.credit_subject import require_team
+from mechrl.teams.absence import flags
+from mechrl.teams.credit_subject import dead_in, require_team
 
 if TYPE_CHECKING:
     import altair as alt
@@ -84,10 +85,12 @@ def mixer_groups(
                 "Pass a Team and its rollout, or a mixer's weights after their absolute value, of "
                 "shape [state, teammate, embed]."
             )
-        names = [str(number) for number in range(weights.shape[1])]
+        names, alive = [str(number) for number in range(weights.shape[1])], None
     else:
         weights, names = require_team(source).mixing_weights(obs), list(source.scored)
-    return _by_window(names, weights, obs, count, window, _factorised, "NMF of the mixer's weights")
+        alive = _all_alive(source, obs)
+    method = "NMF of the mixer's weights"
+    return _by_window(names, weights, obs, alive, count, window, _factorised, method)
 
 
 def latent_groups(
@@ -107,13 +110,21 @@ def latent_groups(
     members = [team.member(name).agent.network.step for name in names]
     is_shared = len({step.fingerprint() for step in members}) == 1
     cluster, how = (_by_distance, "distance") if is_shared else (_by_alignment, "CKA")
-    return _by_window(names, latents, obs, count, window, cluster, f"Clusters at {site}, by {how}")
+    alive, method = _all_alive(team, obs), f"Clusters at {site}, by {how}"
+    return _by_window(names, latents, obs, alive, count, window, cluster, method)
+
+
+def _all_alive(team: "Team", obs: Any) -> Bool[Tensor, " row"] | None:
+    """The dead all see zeros, and would pass for a sub-team."""
+    dead = dead_in(team.inputs(obs).obs, team.names)
+    return None if dead is None else ~dead[:, flags(team, team.scored)].any(1).cpu()
 
 
 def _by_window(
     names: list[str],
     features: Float[Tensor, "row teammate feature"],
     obs: Any,
+    alive: Bool[Tensor, " row"] | None,
     count: int | None,
     window: int | None,
     cluster: Any,
@@ -126,15 +137,23 @@ def _by_window(
         )
     if not features.isfinite().all():
         raise DivergedError("The weights or activations to be grouped hold NaN or infinity.")
-    spans, episode, step = [torch.arange(len(features))], None, None
+    rows = torch.arange(len(features)) if alive is None else alive.nonzero()[:, 0]
+    if not len(rows):
+        raise NotApplicableError("Groups need states in which every teammate is alive.")
+    spans, episode, step = [rows], None, None
     if window is not None:
-        episodes = getattr(obs, "episode", torch.zeros_like(spans[0]))
-        starts = getattr(obs, "step", spans[0]) // window * window
+        episodes = obs.episode[rows] if hasattr(obs, "episode") else torch.zeros_like(rows)
+        starts = (obs.step[rows] if hasattr(obs, "step") else rows) // window * window
         places, which = torch.stack([episodes, starts], 1).unique(dim=0, return_inverse=True)
-        spans = list(which.argsort(stable=True).split(which.bincount().tolist()))
+        spans = list(rows[which.argsort(stable=True)].split(which.bincount().tolist()))
         episode, step = places.T
     found = [cluster(features[_thinned(rows)].cpu().double(), count) for rows in spans]
     labels, scores = zip(*found, strict=True)
+    if np.isnan(scores).all():
+        raise NotApplicableError(
+            f"Teammates with weights of their own are compared over at least {FEWEST_FOR_ALIGNMENT} "
+            "steps. Give more rows, or a longer window=."
+        )
     numbered = [[list(dict.fromkeys(each)).index(x) for x in each] for each in labels]
     settings = {"method": method, "count": count, "window": window}
     return Subteams(

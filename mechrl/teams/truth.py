@@ -81,6 +81,7 @@ def return_shares(
         errors=shares.errors.float(),
         samples=shares.samples,
         episode=ids,
+        lengths=torch.tensor([game.lengths[key] for key in range(episodes)]),
         interactions=by_pair,
         settings=settings,
     )
@@ -196,6 +197,7 @@ class _Returns:
     def __init__(self, player: _Benching, max_steps: int | None, progress: bool) -> None:
         self.player, self.max_steps, self.progress, self.cut = player, max_steps, progress, False
         self._known: dict[tuple[int, ...], float] = {}
+        self.lengths: dict[int, int] = {}
 
     def __call__(self, episodes: slice, present: coalitions.Present) -> coalitions.Worths:
         keys = range(episodes.start, episodes.stop)
@@ -207,6 +209,8 @@ class _Returns:
             self.player.absent[:, flags(team, team.scored)] = ~torch.tensor([x[1:] for x in new])
             played = play_out(self.player, [x[0] for x in new], self.max_steps, self.progress)
             self._known |= zip(new, played.returns.tolist(), strict=True)
+            lengths = zip(new, played.lengths.tolist(), strict=True)
+            self.lengths |= {x[0]: length for x, length in lengths if all(x[1:])}
             self.cut |= bool(played.cut.any())
         return torch.tensor([self._known[x] for x in wanted], dtype=torch.double).view(
             len(keys), -1

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import teams
 from mechrl.core.errors import NotApplicableError
+from mechrl.teams.credit_baselines import has_no_op
 from tests.support import teams as trained
 from tests.support.games import Patrol
 from tests.teams.critics import brute_force
@@ -63,6 +64,7 @@ def test_a_joint_reward_is_shared_equally_and_a_bystander_gets_none():
     assert shares.value.min() > 0
     assert_close(shares.values, shares.value[:, None] * torch.tensor([0.5, 0.5, 0]))
     assert_close(shares.interactions.values[:, 0, 1], shares.value)
+    assert "blueorange" in shares.interactions.plot().to_json()
 
 
 def test_opponents_play_on_and_get_no_share():
@@ -143,6 +145,60 @@ def test_the_dead_get_no_credit_from_any_method():
         credit = teams.attribute(team, rollout, method=method)
         assert not credit["b"][rollout.step >= 3].any()
         assert credit["b"][rollout.step < 3].all()
+
+
+@pytest.mark.parametrize("baseline", ["background", "mean"])
+def test_one_who_dies_is_not_credited_just_for_being_alive(baseline):
+    team = patrol(judge=lambda obs, _: sum(x.any(1).float() for x in obs.values()), dies={"b": 2})
+    rollout = mechrl.record(team, steps=60, sites=[])
+    assert teams.attribute(team, rollout, baseline=baseline).values.abs().max() < 1e-6
+    assert teams.attribute(team, rollout, background=rollout).values.abs().max() < 1e-6
+
+
+def test_a_baseline_action_counts_on_a_teammates_turn_and_only_then():
+    names, worth = ["player_1", "player_2"], torch.arange(9.0)
+    critic = teams.Q(nn.Module(), lambda _, actions: sum(x @ worth for x in actions.values()))
+    actor = nn.Sequential(nn.Flatten(), nn.Linear(18, 9))
+    team = teams.wrap(actor, critic, env="classic/tictactoe-v3")
+    rollout = mechrl.record(team, steps=20, sites=[])
+    credit = teams.attribute(team, rollout, baseline=(None, dict.fromkeys(names, 4)))
+    assert_close(credit.values, (rollout.actions - 4.0) * rollout.obs["active"])
+    assert not teams.attribute(team, rollout, baseline="policy").values.any()
+    assert not teams.attribute(team, rollout).values[~rollout.obs["active"].bool()].any()
+
+
+def test_an_illegal_no_op_is_no_baseline():
+    team = patrol(masks=True)
+    rollout = mechrl.record(team, steps=12, sites=[])
+    with pytest.raises(NotApplicableError, match="forbids action 0 for a, b, c"):
+        teams.attribute(team, rollout, baseline="noop")
+    assert not has_no_op(team, rollout)
+    assert has_no_op(team, rollout[rollout.step % 3 > 0])
+
+
+def test_a_true_critic_agrees_with_returns_of_episodes_of_any_length():
+    class Uneven(Patrol):
+        def reset(self, seed=None, options=None):
+            self.steps = 1 + (seed or 0) % 9
+            return super().reset(seed, options)
+
+    team = patrol(game=Uneven)
+    rollout = mechrl.record(team, steps=100, sites=[])
+    whole = rollout[torch.isin(rollout.episode, rollout.episode[rollout.truncated])]
+    credit = teams.attribute(team, whole, baseline="noop")
+    found = teams.agreement(credit, teams.return_shares(team, episodes=10))
+    assert_close(found.values, found.truth)
+
+
+def test_a_table_says_what_it_cannot_show():
+    team = patrol(judge=lambda obs, actions: reward(obs, {n: actions[n] for n in "ab"}))
+    rollout = mechrl.record(team, steps=60, sites=[])
+    credit = teams.attribute(team, rollout)
+    assert "averages zero" in str(credit)
+    assert "averages zero" in credit.plot().to_json()
+    assert credit.size("c") == (0, 0, 0)
+    assert "averages zero" not in str(teams.attribute(team, rollout, baseline="noop"))
+    assert "cut at 2 steps" in str(teams.return_shares(team, episodes=2, max_steps=2))
 
 
 def test_leaving_out_an_action_against_the_policy_is_comas_advantage():

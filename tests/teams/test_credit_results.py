@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import teams
 from mechrl.report import analyse
+from mechrl.rollouts.video import pictures_of
 from tests.support import teams as trained
 from tests.support.games import Patrol
 from tests.test_cli import run, timeline_data  # noqa: F401
@@ -82,6 +83,44 @@ def test_every_trained_team_gets_a_report(name, agents):
     assert titles >= {"Who earns the value", "Who earns the return", "Whether the critic is right"}
     assert titles >= {"Who works with whom", "Who reacts to whom"}
     assert ("Who attends to whom" in titles) == (name == "spread")
+    assert "Pictures" not in report.skipped
+    assert ("for the opponent agent_0" in report.to_html()) == (name == "maddpg_tag")
+
+
+@pytest.mark.parametrize("weight", [1, 4])
+def test_a_report_says_when_its_ranking_is_chance(weight):
+    def judge(obs, actions):
+        worths = [obs[name][:, 0].abs() * actions[name][:, 1] for name in "abc"]
+        return weight * worths[0] + worths[1] + worths[2]
+
+    game = partial(Patrol, dict.fromkeys("abc", spaces.Discrete(2)), steps=4)
+    actor = nn.Linear(4, 2).requires_grad_(False)
+    actor.bias[1] = 100
+    report = analyse(teams.wrap(actor, teams.Q(nn.Module(), judge), env=game), steps=48, episodes=2)
+    [finding] = next(x.findings for x in report.panels if x.title == "Who earns the value")
+    assert ("No teammate is shown to differ" in finding) == (weight == 1)
+    assert dict(timeline_data(report.to_html())["always"]["bars"])["Action"]["names"] == [
+        "a",
+        "b",
+        "c",
+    ]
+
+
+def test_a_picture_of_foragers_has_each_one_where_it_sees_itself(agents):
+    team = trained.qmix_lbf()
+    rows = mechrl.record(team, steps=6, sites=[])
+    for step, picture in enumerate(pictures_of(team, None, rows, side=241)):
+        for name, colour in zip(team.names, [(0, 114, 178), (230, 159, 0)], strict=True):
+            row, column = rows.obs[name][step, 9:11].int().tolist()
+            assert picture.getpixel((40 * column + 8, 40 * row + 20)) == colour
+
+
+def test_the_command_compares_actions_with_no_ops_by_default(run, capsys, agents):  # noqa: F811
+    factory = f"{trained.__file__}:qmix_lbf"
+    assert run("credit", factory, "--steps", 20) == 0
+    assert "against no-op actions" in capsys.readouterr().out
+    assert run("credit", factory, "--steps", 20, "--parts", "obs") == 0
+    assert "averages zero" in capsys.readouterr().out
 
 
 def test_the_command_prints_and_saves_credit(run, capsys):  # noqa: F811

@@ -138,6 +138,9 @@ def test_latents_recover_planted_squads_as_they_change_and_none_elsewhere(is_sha
         assert adjusted_rand_score(planted, labels) == 1
     alone = teams.wrap(actors, env=game(8))
     assert not teams.latent_groups(alone, record(alone), "1").values.any()
+    if not is_shared:
+        with pytest.raises(NotApplicableError, match="at least 8 steps"):
+            teams.latent_groups(team, rollout, "1", window=4)
 
 
 def test_relevance_clusters_tell_teammates_that_read_different_things():
@@ -157,3 +160,13 @@ def test_relevance_clusters_tell_teammates_that_read_different_things():
     uneven = teams.wrap([nn.Linear(4, 3), nn.Linear(5, 3)], env=game(2, widths={"t0": 4, "t1": 5}))
     with pytest.raises(NotApplicableError, match="of one shape"):
         teams.relevance_clusters(uneven, record(uneven))
+
+
+def test_the_dead_are_no_sub_team():
+    actor = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3))
+    team = teams.wrap(actor, env=game(5, dies={"t0": 1, "t1": 1, "t2": 1}, steps=8))
+    rollout = record(team, 240)
+    assert len(teams.latent_groups(team, rollout, "0").groups()) == 1
+    assert not teams.latent_groups(team, rollout[:24], "0", window=4).step.any()
+    with pytest.raises(NotApplicableError, match="every teammate is alive"):
+        teams.latent_groups(team, rollout[rollout.step > 0], "0")
