@@ -226,7 +226,8 @@ def _chooses_from(space: spaces.Space[Any], own: spaces.Space[Any] | None, outpu
 
 
 def _describe_actions(own: spaces.Space[Any] | None, output: Output) -> str:
-    if own is not None:
+    miscounts = isinstance(own, spaces.Discrete) and not _chooses_from(own, own, output)
+    if own is not None and not miscounts:
         return f"chooses from {own}"
     if output.scores is not None:
         return (
