@@ -66,7 +66,7 @@ def jobs(net):
             [(4, 8), (4, 16), (16, 4), (32, 1)],
         ),
         "integrated gradients": (
-            ours(saliency.integrated_gradients),
+            ours(saliency.integrated_gradients, steps=50),
             lambda x, copies: attr.IntegratedGradients(net).attribute(
                 x, target=0, method="riemann_middle", internal_batch_size=copies * len(x)
             ),
@@ -116,7 +116,7 @@ def against_captum(count=64, *names):
         repeats = 7 if cold < 0.1 else 2
         found, seconds = timed(lambda ours=ours: ours(frames), repeats)
         best = min(settings, key=cost)
-        expected, peer = timed(lambda run=run, best=best: run(frames, best), repeats - 1)
+        expected, peer = timed(lambda run=run, best=best: run(frames, best), repeats)
         # SmoothGrad's draws differ.
         error = (
             "-" if name == "smoothgrad" else f"{(found - expected).norm() / expected.norm():.0e}"

@@ -80,11 +80,13 @@ def saliency(
     if target not in (None, "actor"):
         options["target"] = _read_target(target)
     rollout = mechrl.record(loaded, source, steps, sites=[], max_steps=steps, seed=seed)
-    spacing = max(len(rollout) // rows, 1)
-    shown = rollout[spacing // 2 :: spacing][:rows]
+    rows = min(rows, len(rollout))
+    shown = rollout[[(2 * row + 1) * len(rollout) // (2 * rows) for row in range(rows)]]
     explain = methods[method or mechrl.saliency.usual_method(loaded, shown)]
     if "seed" in inspect.signature(explain).parameters:
         options["seed"] = seed
+    if method == "object_masking" and "objects" not in options:
+        options["objects"] = mechrl.saliency.object_boxes(shown, source)
     result = explain(loaded, shown, **options)
     typer.echo(f"{result.settings['method']} of {result.settings['target']}")
     typer.echo(result.to_frame().to_string(index=False, max_rows=40, float_format="{:.3g}".format))

@@ -30,7 +30,7 @@ def chosen_action(output: Output, context: Context) -> PerRow:
     chosen = _need(context.baseline.action, "an action")
     if output.scores is None:
         return _along(_need(output.action, "an action"), chosen)
-    scores = output.scores if output.logits is None else output.logits.log_softmax(-1)
+    scores = output.scores if output.logits is None else _log_probabilities(output.logits)
     return _total(scores.gather(-1, chosen.long().unsqueeze(-1)))
 
 
@@ -75,7 +75,7 @@ def action(index: int) -> Target:
         if not -count <= index < count:
             raise ValueError(f"The agent has {count} action(s), so there is none numbered {index}.")
         if output.logits is not None:
-            return output.logits.log_softmax(-1)[:, index]
+            return _log_probabilities(output.logits)[:, index]
         if output.q is not None:
             legal = output.q > ILLEGAL
             return output.q[:, index] - (output.q * legal).sum(-1) / legal.sum(-1)
@@ -171,6 +171,11 @@ def checked(target: Callable[..., Tensor]) -> Callable[[Output, Context], PerRow
         return values.reshape(batch).to(torch.promote_types(values.dtype, torch.float))
 
     return measure
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    """In float32 a confident action's chance rounds to 1, and its own logit's gradient to 0."""
+    return logits.double().log_softmax(-1).to(logits.dtype)
 
 
 def _along(action: Tensor, heading: Tensor) -> PerRow:

@@ -74,9 +74,8 @@ class _StridedConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
         ctx.weight, ctx.geometry, ctx.size = weight, geometry, input.shape[2:]
-        if (
-            input.is_contiguous()
-        ):  # For a few channels, this reorders twice as fast as `contiguous`.
+        # For a few channels, this reorders twice as fast as `contiguous`.
+        if input.is_contiguous():
             input = torch.stack(input.unbind(1), dim=3).permute(0, 3, 1, 2)
         return kernels.conv2d(input, weight, bias, *geometry)
 

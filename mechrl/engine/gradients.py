@@ -68,15 +68,32 @@ def value_and_gradient(
     fn: Callable[[Tree], Float[Tensor, " batch"]], point: Tree
 ) -> tuple[Float[Tensor, " batch"], Tree]:
     """`fn(point)`, and each row's gradient. A leaf that no gradient reaches is None."""
+    (value,), pull_back = values_and_pullback(lambda at: [fn(at)], point)
+    return value, pull_back([1.0])
+
+
+def values_and_pullback(
+    fn: Callable[[Tree], Sequence[Tensor]], point: Tree
+) -> tuple[list[Tensor], Callable[[Sequence[Tensor | float]], Tree]]:
+    """`fn(point)`, and a function that takes gradients at those values back to the point, once."""
     with torch.inference_mode(False), tracking_gradients():
         point = tree.map_leaves(_as_variable, point)
         with _WithoutWeights():
-            value = fn(point)
+            values = fn(point)
+
+    def pull_back(gradients: Sequence[Tensor | float]) -> Tree:
         found: Sequence[Tensor | None] = [None] * len(tree.leaves(point))
-        if value.requires_grad:
-            found = torch.autograd.grad(value.sum(), tree.leaves(point), allow_unused=True)
-    in_order = iter(found)
-    return value.detach(), tree.map_leaves(lambda _: next(in_order), point)
+        with torch.inference_mode(False), torch.enable_grad():
+            # One sum, since grad_outputs= makes torch import SymPy.
+            total = torch.stack(
+                [(x * y).sum() for x, y in zip(values, gradients, strict=True)]
+            ).sum()
+            if total.requires_grad:
+                found = torch.autograd.grad(total, tree.leaves(point), allow_unused=True)
+        in_order = iter(found)
+        return tree.map_leaves(lambda _: next(in_order), point)
+
+    return [value.detach() for value in values], pull_back
 
 
 def _as_variable(leaf: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Faster equals of torch's default kernels."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ def linear(
     """`F.linear`, through oneDNN where it can: on AMD processors that is twice as fast as MKL."""
     suits = input.is_cpu and input.dtype == weight.dtype == torch.float32 and weight.ndim == 2
     if suits and input.numel() * len(weight) >= ONEDNN_FROM and _has_onednn():
+        # For any other layout, such as a slice of columns, oneDNN is a thousand times slower.
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
     return functional.linear(input, weight, bias)
 
@@ -80,6 +82,7 @@ def view(tensor: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
     return tensor.reshape(*shape)
 
 
+@cache
 def keep_freed_memory() -> None:
     """Spare each chunk of work the page faults of memory that the last one gave back to the system.
 

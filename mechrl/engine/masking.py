@@ -61,10 +61,10 @@ def masked_effects(
         return int(dense * min(area / max(box_area, 1), MOST_GAIN))
 
     usual = int((boxes[:, 2:] - boxes[:, :2]).prod(1).median())
-    most = min(room(usual), next(row_blocks(agent, batch)).stop)
-    size = -(
-        -batch // -(-batch // most)
-    )  # Equal blocks, so that the last is not left with few rows.
+    # More rows under one mask only spread its fixed costs, whereas more masks widen the box.
+    most = min(2 * room(usual), next(row_blocks(agent, batch)).stop)
+    # Equal blocks, so that the last is not left with few rows.
+    size = -(-batch // -(-batch // most))
     blocks = (slice(start, min(start + size, batch)) for start in range(0, batch, size))
     effects = torch.cat([_Sheet(variants, canvas, masks, rows).effects(room) for rows in blocks])
     if not effects.isfinite().all():

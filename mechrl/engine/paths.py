@@ -10,11 +10,11 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.tree import Tree
-from mechrl.engine.gradients import value_and_gradient
+from mechrl.engine.gradients import value_and_gradient, values_and_pullback
 from mechrl.engine.graph import Graph, Node, Ref
 from mechrl.engine.regions import CASTS
 from mechrl.engine.sparse import COPIES, RESHAPES
-from mechrl.engine.variants import Block, Variants
+from mechrl.engine.variants import Block
 
 # A function of some points, and of the row of the batch that each of them belongs to.
 PointFunction: TypeAlias = Callable[[Tree, Int[Tensor, " point"]], Float[Tensor, " point"]]
@@ -22,6 +22,7 @@ BySite: TypeAlias = Mapping[str, Float[Tensor, "batch *site"]]
 
 LINEAR_IN_ALL = RESHAPES | COPIES | CASTS | {"add", "sub", "neg", "cat", "permute", "transpose"}
 LINEAR_IN_FIRST = {"linear", "conv2d", "conv1d", "mul", "div", "truediv", "getitem", "avg_pool2d"}
+MOST_GAIN = 2
 
 
 def mean_gradient(fn: PointFunction, start: Tree, end: Tree, steps: int, at_once: int) -> Tree:
@@ -71,34 +72,21 @@ def _add_samples(total: Tensor, gradient: Tensor | None) -> None:
 
 
 def mean_gradient_on_graph(
-    variants: Variants, fn: PointFunction, start: BySite, end: BySite, steps: int, at_once: int
+    block: Block, fn: PointFunction, start: BySite, end: BySite, steps: int, at_once: int
 ) -> BySite:
-    """`mean_gradient` of an agent's target, with the linear layers that come first run once a path.
+    """`mean_gradient` of a block's target, with the linear layers that come first run once a path.
 
     A straight path is still straight after them. `fn` gives the same target through the hooks,
-    which check the graph and take over where it is missing or wrong.
+    which check the graph and take over where it is missing or wrong. Its rows are the batch's.
     """
-    found = []
-    for block in variants.blocks():
-        rows = torch.arange(len(variants.inputs), device=variants.agent.device)[block.rows]
-        first, last = tree.take((start, end), block.rows)
-
-        def on_hooks(points: Tree, within: Tensor, rows: Tensor = rows) -> Tensor:
-            return fn(points, rows[within])
-
-        plain = partial(mean_gradient, on_hooks, steps=steps, at_once=at_once)
-        if block.graph is None:
-            found.append(plain(first, last))
-            continue
+    rows = block.variants.edit_context.rows[block.rows]
+    plain = partial(mean_gradient, lambda points, within: fn(points, rows[within]))
+    if block.graph is not None:
         fast = _Split(block, block.graph, list(end))
-        few, their_ends = tree.take((first, last), slice(2))
-        is_right = _close(
-            fast.mean_gradient(few, their_ends, 1, 2), plain(few, their_ends, steps=1)
-        )
-        found.append(
-            fast.mean_gradient(first, last, steps, at_once) if is_right else plain(first, last)
-        )
-    return tree.concatenate(found)
+        first, last = tree.take((start, end), slice(2))
+        if _close(fast.mean_gradient(first, last, 1, 2), plain(first, last, 1, at_once)):
+            return fast.mean_gradient(start, end, steps, at_once)
+    return plain(start, end, steps, at_once)
 
 
 class _Split:
@@ -127,18 +115,20 @@ class _Split:
         self.order = graph.upstream(self.cut, known={*self.starts.values(), *fixed})
         self.fixed = fixed & {read for index in self.order for read in graph.nodes[index].reads}
         self.rest = block.on_graph(self.cut)
+        # The input is often the widest value, and without it more points fit in a pass.
+        before, after = (_widest(graph, x) for x in (moving, {*self.cut, *moving - linear}))
+        self.gain = min(before / after, MOST_GAIN)
 
     def mean_gradient(self, start: BySite, end: BySite, steps: int, at_once: int) -> BySite:
-        def pulled_back(points: BySite) -> Tensor:
-            pairs = zip(self._at_cut(points), at_cut, strict=True)
-            return torch.stack([(values * weights).sum() for values, weights in pairs])
-
         if not self.cut:
             return tree.map_leaves(torch.zeros_like, end)
+        last, pull_back = values_and_pullback(self._at_cut, end)
+        is_shared = not self.fixed and not any(x.stride(0) for x in start.values())
         with torch.no_grad():
-            ends = self._at_cut(start), self._at_cut(end)
-        at_cut = mean_gradient(self._target, *ends, steps, at_once)
-        found = value_and_gradient(pulled_back, end)[1]
+            first = self._at_cut(tree.take(start, slice(2)) if is_shared else start)
+        if is_shared:
+            first = [x[:1].expand_as(like) for x, like in zip(first, last, strict=True)]
+        found = pull_back(mean_gradient(self._target, first, last, steps, int(at_once * self.gain)))
         return {name: torch.zeros_like(end[name]) if x is None else x for name, x in found.items()}
 
     def _at_cut(self, points: BySite) -> list[Tensor]:
@@ -158,6 +148,11 @@ class _Split:
         if len(rows) == 1:  # A graph is never run on one row.
             return self._target([x.expand(2, *x.shape[1:]) for x in at_cut], rows.repeat(2))[:1]
         return self.block.measure(self.rest(at_cut, rows), rows)
+
+
+def _widest(graph: Graph, nodes: Collection[int]) -> int:
+    layouts = (graph.nodes[index].layout for index in nodes)
+    return max((layout.row_size for layout in layouts if layout is not None), default=1)
 
 
 def _is_linear(node: Node, moved: list[int], value: Any) -> bool:

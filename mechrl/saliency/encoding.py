@@ -1,7 +1,7 @@
 """Writing frames to a movie file one at a time. Pillow's own `save` holds them all."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +26,20 @@ def _write_gif(path: Path, frames: Iterator[Image.Image], fps: float) -> None:
 def _write_mp4(path: Path, frames: Iterator[Image.Image], fps: float) -> None:
     import cv2
 
+    def write(frame: Image.Image) -> None:
+        writer.write(cv2.cvtColor(np.asarray(frame), cv2.COLOR_RGB2BGR))
+
     first = next(frames)
     writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), fps, first.size)
     try:
         if not writer.isOpened():
             raise ValueError("This build of OpenCV cannot write an .mp4. Save a .gif.")
-        for frame in chain([first], frames):
-            writer.write(cv2.cvtColor(np.asarray(frame), cv2.COLOR_RGB2BGR))
+        with ThreadPoolExecutor(1) as encoder:  # It works while the next frame is drawn.
+            last = encoder.submit(write, first)
+            for frame in frames:
+                last.result()
+                last = encoder.submit(write, frame)
+            last.result()
     finally:
         writer.release()
 

@@ -1,5 +1,6 @@
 """Saliency from the target's gradient."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,16 @@ from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.gradients import value_and_gradient
 from mechrl.engine.paths import gradient_over_samples, mean_gradient_on_graph
+from mechrl.engine.variants import Block
 from mechrl.saliency.continuous import continuous_parts
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Points, Question, as_float, require_room
 from mechrl.saliency.result import Saliency
 
 LATER_SITE = "Pass site= to attribute at a later site, or use occlusion."
+# Points along a path, each tried in the rows whose sum the last left off by more than this share.
+STEPS, SUM_TOLERANCE = (50, 200, 800), 0.05
+ROUNDING = 1e-5
 
 
 def gradient(
@@ -63,7 +68,7 @@ def integrated_gradients(
     site: str | None = None,
     baseline: Any = 0.0,
     state_baseline: Tree = None,
-    steps: int = 50,
+    steps: int | None = None,
 ) -> Saliency:
     """Split the target's change from a baseline among the entries (Sundararajan et al. 2017).
 
@@ -73,7 +78,8 @@ def integrated_gradients(
         site: A hidden site, whose path starts at its value on the baseline.
         baseline: A number, one observation, one for each row, "background", "blur" or "mean".
         state_baseline: "initial" or a state, to explain memory too. Otherwise it is held as it is.
-        steps: Points of the midpoint rule. Raise it until `.relative_error` is small.
+        steps: Points of the midpoint rule. The default is 50, and up to 800 in rows whose sum is
+            off. `.checks` then has each row's number.
     """
     require_positive(steps=steps)
     question = Question(agent, obs, state, target)
@@ -81,15 +87,48 @@ def integrated_gradients(
     start = _starts(question, end, baseline, state_baseline)
     end = {name: end[name] for name in start}
     variants = question.variants([name for name in end if name not in question.leaves])
-    mean = mean_gradient_on_graph(variants, question.at, start, end, steps, question.at_once)
-    _require_connected(question, end, mean)
-    return question.result(
-        "integrated_gradients",
-        {name: (end[name] - start[name]).mul_(mean[name]) for name in end},
-        baseline=baseline,
-        explained=question.value - question.at_every_row(start),
-        steps=steps,
+    blocks = [
+        _integrate(question, block, tree.take(start, block.rows), tree.take(end, block.rows), steps)
+        for block in variants.blocks()
+    ]
+    found, explained, used = _joined(blocks)
+    _require_connected(question, end, found)
+    result = question.result(
+        "integrated_gradients", found, baseline=baseline, explained=explained, steps=steps
     )
+    return result if steps else replace(result, checks={"steps": used.cpu()})
+
+
+def _integrate(
+    question: Question, block: Block, start: Points, end: Points, steps: int | None
+) -> tuple[Points, Tensor, Tensor]:
+    """A block's shares, the change that they explain, and the steps that they took."""
+
+    def shares(block: Block, start: Points, end: Points, steps: int) -> Points:
+        mean = mean_gradient_on_graph(block, question.at, start, end, steps, question.at_once)
+        return {name: (end[name] - start[name]).mul_(mean[name]) for name in end}
+
+    rows = question.rows[block.rows]
+    with torch.no_grad():
+        explained = question.value[rows] - question.at(start, rows)
+    first, *more = STEPS if steps is None else [steps]
+    found, used = shares(block, start, end, first), torch.full_like(rows, first)
+    for count in more:
+        if not (off := _is_off(found, explained, block.before)).any():
+            break
+        again = Block(block.variants, rows[off])
+        finer = shares(again, tree.take(start, off), tree.take(end, off), count)
+        used[off] = count
+        for name, values in finer.items():
+            found[name][off] = values
+    return found, explained, used
+
+
+def _is_off(found: Points, explained: Tensor, value: Tensor) -> Tensor:
+    """Shares may cancel and leave little to explain, so their own length is a yardstick too."""
+    flat = torch.cat([values.reshape(len(values), -1) for values in found.values()], dim=1)
+    size = torch.maximum(explained.abs(), flat.norm(dim=1))
+    return (flat.sum(1) - explained).abs() > SUM_TOLERANCE * size + ROUNDING * value.abs()
 
 
 def smoothgrad(

@@ -49,8 +49,8 @@ def minimal_mask(
     Filling in the whole observation moves the target by some amount. With "delete", filling in the
     mask alone should do the same; with "keep", filling in all else should leave the target alone.
     `.checks` has the share of that move which the mask accounts for, the same for the mask shifted
-    to random places, and the mask's area. The mask is optimised against the network, so it may
-    exploit it.
+    to random places, the move itself, and the mask's area. The mask is optimised against the
+    network, so it may exploit it.
 
     Args:
         fill: As in `occlusion`. The default is "blur" for pixels, and otherwise zero.
@@ -74,12 +74,19 @@ def minimal_mask(
     for first in range(0, len(question), question.at_once):
         play = _Game(masker, slice(first, first + question.at_once), game == "delete")
         masks = play.learn(cells, sparsity, smoothness, steps)
-        found.append((masks, play.accounted_for(masks), play.shifted(masks, seed)))
-    masks, real, control = (torch.cat(each).float().cpu() for each in zip(*found, strict=True))
+        found.append((masks, play.effect, play.accounted_for(masks), play.shifted(masks, seed)))
+    masks, effect, real, control = (
+        torch.cat(each).float().cpu() for each in zip(*found, strict=True)
+    )
     settings = {"game": game, "cells": cells, "sparsity": sparsity, "smoothness": smoothness}
     return replace(
         masker.result("minimal_mask", masks, steps=steps, seed=seed, **settings),
-        checks={"area": masks.mean((1, 2)), "accounted_for": real, "shifted": control},
+        checks={
+            "area": masks.mean((1, 2)),
+            "fill_effect": effect,
+            "accounted_for": real,
+            "shifted": control,
+        },
     )
 
 
@@ -92,6 +99,7 @@ class _Game:
         self.empty, self.full = ends if deletes else ends[::-1]
         with torch.no_grad():
             self.start, end = (self._target(x) for x in (self.empty, self.full))
+        self.effect = end - self.start if deletes else self.start - end
         self.moves = (end - self.start).abs() > NO_EFFECT * end.abs()
         self.move = torch.where(self.moves, end - self.start, 1)
 

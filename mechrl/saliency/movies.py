@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +16,7 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
-from mechrl.core.errors import DivergedError, require_positive
+from mechrl.core.errors import DivergedError, NotApplicableError, require_positive
 from mechrl.core.files import PathLike, replacing
 from mechrl.core.inputs import Inputs
 from mechrl.rollouts.concepts import entry_names
@@ -29,7 +29,7 @@ from mechrl.saliency.overlays import BACKDROP, LOWERS, RAISES, limits_of, paint,
 from mechrl.saliency.result import Saliency
 from mechrl.saliency.screens import Region, locate
 
-STEPS_AT_ONCE = 128
+STEPS_AT_ONCE = 256
 CAPTION_HEIGHT, GAP, BAR_HEIGHT, BARS_WIDTH, MOST_BARS = 28, 4, 24, 180, 12
 
 
@@ -69,15 +69,36 @@ def movie(
     if episode < 0 or not 1 <= fps <= 50:
         raise ValueError(f"Need episode >= 0 and fps from 1 to 50, but got {episode} and {fps}.")
     env = agent.env if env is None else env
+    play = partial(shots, agent, env, lambda _: True, side, seed, episode, steps, act)
+    options = dict(options or {})
+    if method == "object_masking" and "objects" not in options:
+        raise NotApplicableError(
+            "A movie does not follow the game's objects. Use another method, or draw "
+            "overlay(object_masking(agent, rows).over(rows))."
+        )
+    for name in ("fill", "baseline"):
+        if isinstance(options.get(name), str) and options[name] == "mean":
+            options[name] = _mean_observation(play())
     with replacing(path) as temporary, tempfile.TemporaryFile(dir=temporary.parent) as spool:
         reel = _Reel(spool)
-        played = shots(agent, env, lambda _: True, side, seed, episode, steps, act)
+        played = play()
         for batch in iter(lambda: _next_steps(played), []):
             inputs = _inputs(batch)
             method = method or usual_method(agent, inputs)
-            reel.add(batch, actor_and_critic(agent, inputs, method, **options or {}))
+            reel.add(batch, actor_and_critic(agent, inputs, method, **options))
+            batch.clear()  # Or it would be held while the next is played.
         write(temporary, reel.frames(), fps)
     return Movie(Path(path), str(method), reel.steps, reel.limits)
+
+
+def _mean_observation(played: Iterator[Shot]) -> tree.Tree:
+    """Of the whole episode, since a mean of the steps in hand would change along the movie."""
+    total, count = None, 0
+    for batch in iter(lambda: _next_steps(played), []):
+        sums = tree.map_leaves(lambda x: x.sum(0, dtype=torch.float64), _inputs(batch).obs)
+        total = tree.map_leaves(torch.add, total, sums) if count else sums
+        count += len(batch)
+    return tree.map_leaves(lambda x: x / count, total)
 
 
 def _next_steps(played: Iterator[Shot]) -> list[Shot]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechrl.core import targets
+from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_memory, require_positive
 from mechrl.core.inputs import Context
@@ -18,7 +19,7 @@ from mechrl.core.targets import PerRow, Target
 from mechrl.core.tree import Tree
 from mechrl.engine.masks import Separable
 from mechrl.saliency.filters import filtered, gaussian, interpolation
-from mechrl.saliency.layout import Axes, picture_axes
+from mechrl.saliency.layout import Axes, part_named, picture_axes
 from mechrl.saliency.masking import BLUR_PER_RADIUS, Masker
 from mechrl.saliency.question import Question, as_float
 from mechrl.saliency.result import Saliency
@@ -26,6 +27,8 @@ from mechrl.saliency.result import Saliency
 WINDOWS_PER_SIDE = 20
 # A spot ends where it has faded to this share of its peak.
 SPOT_EDGE = 1e-3
+# A target that falls by this much has had its action made illegal.
+FORBIDDEN = -ILLEGAL / 2
 
 
 def occlusion(
@@ -36,7 +39,7 @@ def occlusion(
     state: Tree = None,
     window: int | Sequence[int] | None = None,
     stride: int | Sequence[int] | None = None,
-    fill: Any = 0.0,
+    fill: Any = None,
     by_channel: bool = False,
     part: str | None = None,
     axes: Axes | None = None,
@@ -50,24 +53,31 @@ def occlusion(
         window: A side, or a height and a width. The default is a twentieth of a picture's side, and
             one entry of a vector. Vectors beside a picture always go entry by entry.
         stride: The default is the window.
-        fill: A number, one observation, one for each row, "background", "blur" or "mean".
+        fill: A number, one observation, one for each row, "background", "blur" or "mean". The
+            default is "background" for pixels, where zeros would paint an object, and otherwise zero.
         by_channel: Hide each channel and stacked frame on its own, and not all together.
-        part: One part of a dictionary. The default is each in turn.
+        part: One part of a dictionary. The default is each in turn, but for one that says which
+            actions are legal.
         axes: The axes of a row that run down and across the picture, if they are guessed wrongly.
     """
     question = Question(agent, obs, state, target)
     names = list(question.obs_parts) if part is None and axes is None else [part]
     has_picture = any(picture_axes(leaf.shape[1:]) for leaf in question.obs_parts.values())
-    found, used = {}, {}
+    largest = part_named(None, question.obs_parts)
+    found, used, fills = {}, {}, set()
     for name in names:
         masker = Masker(question, name, fill, axes)
         sizes = (window, stride) if masker.axes or not has_picture else (1, 1)
         hide = _hide_each_channel if by_channel and masker.axes else _hide
-        found[masker.name], used[masker.name] = hide(masker, _windows(masker, *sizes)), masker.axes
+        values = hide(masker, _windows(masker, *sizes))
+        if len(names) > 1 and name != largest and values.max() > FORBIDDEN:
+            continue
+        found[masker.name], used[masker.name] = values, masker.axes
+        fills.add(masker.fill_name)
     return question.result(
         "occlusion",
         found,
-        baseline=masker.fill_name,
+        baseline=fills.pop() if len(fills) == 1 else " and ".join(sorted(map(str, fills))),
         channels="sum" if by_channel else "same",
         axes=used,
         window=window,
@@ -155,6 +165,7 @@ def sarfa(
     if fill is None and masker.is_pixels:
         spots = Spots(masker, radius, stride)
         maps = spots.maps(masker.effects(spots.masks, _specific_and_relevant))
+        radius, stride = spots.radius, spots.stride
     else:
         windows = _windows(masker, None if radius is None else round(radius), stride)
         maps = _mean_over_windows(windows, masker.effects(windows, _specific_and_relevant))

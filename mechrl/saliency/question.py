@@ -39,6 +39,11 @@ class Question:
     """
 
     def __init__(self, agent: Agent, obs: Any, state: Tree, target: Target) -> None:
+        if not isinstance(agent, Agent):
+            raise TypeError(
+                f"The first argument is an agent, but got {type(agent).__name__}. Make one with "
+                "mechrl.wrap(network, example) or mechrl.load."
+            )
         if not callable(target):
             raise TypeError(
                 f"target= is a function of the agent's output, but got {target!r}. For one action, "
@@ -127,10 +132,6 @@ class Question:
     def at(self, points: Points, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
         """The target in these rows, with some sites set to `points`."""
         return self.measure(self.run(points, rows), rows)
-
-    def as_it_is(self, points: Points, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
-        """`at` for points that hold the real values, which spares a pass."""
-        return self.measure_real(self.run(points, rows), rows)
 
     def measure_real(self, output: Output, rows: Int[Tensor, " point"]) -> Float[Tensor, " point"]:
         """`measure` for an output on the real inputs, which serves as its own baseline."""

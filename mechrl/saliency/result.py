@@ -73,6 +73,14 @@ class Saliency(Result):
         if isinstance(shown, Rollout):
             if shown.agent is None:
                 raise ValueError("This rollout has no agent to play it again. Pass its pictures.")
+            seen = tree.leaves(shown.agent.inputs(shown).obs)
+            if not all(
+                torch.equal(x.cpu(), y) for x, y in zip(seen, tree.leaves(self.obs), strict=False)
+            ):
+                raise ValueError(
+                    "These are not the rows that were explained: their observations differ. To draw "
+                    "on other screens, pass the pictures."
+                )
             shown = pictures_of(shown.agent, env, shown)
         screens = torch.tensor(np.stack([np.asarray(picture) for picture in shown]))
         if screens.dtype != torch.uint8 or screens.shape[3:] != (3,):

@@ -58,3 +58,11 @@ def test_the_command_explains_a_unit_and_makes_a_movie(run):
 def test_mistakes_are_named(run, line, message):
     with pytest.raises(ValueError, match=message):
         run(f"maze {line}")
+
+
+def test_the_rows_span_the_whole_recording(run):
+    run("maze --steps 11 --rows 6 -o maps.safetensors")
+
+    saved = mechrl.saliency.Saliency.load("maps.safetensors")
+    expected = mechrl.record(mechrl.load("maze"), steps=11, max_steps=11)[[0, 2, 4, 6, 8, 10]]
+    assert torch.equal(saved.obs, expected.obs)
