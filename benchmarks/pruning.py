@@ -1,4 +1,7 @@
-"""The bundled Pong agent against itself pruned to a quarter of its channels, on one thread."""
+"""The bundled Pong agent against itself pruned to a quarter of its channels, on one thread.
+
+"circuit" is the quarter that learn_circuit picks. The others keep a quarter of each layer.
+"""
 
 import time
 from functools import partial
@@ -34,12 +37,14 @@ def main():
     torch.set_num_threads(1)
     describe_machine()
     agent = mechrl.load("pong")
-    rollout = mechrl.record(agent, steps=2000, sites=[], max_steps=500)
-    effects = mechrl.patching.ablate(agent, rollout[::8], target=mechrl.targets.kl)
+    rollout = mechrl.record(agent, steps=12_000, sites=[], max_steps=750)
+    effects = mechrl.patching.ablate(agent, rollout[::48], target=mechrl.targets.kl)
     agents = {"original": agent} | {
         name: mechrl.patching.prune(agent, effects, rollout, share=SHARE, pack=name == "packed")
         for name in ("pruned", "packed")
     }
+    circuit = mechrl.patching.learn_circuit(agent, rollout, size=SHARE)
+    agents["circuit"] = mechrl.patching.prune(agent, circuit, rollout)
     for name, each in agents.items():
         print(f"{name}: {sum(weight.numel() for weight in each.module.parameters()):,} parameters")
     with torch.no_grad():
@@ -52,9 +57,8 @@ def main():
             show("  of which the first convolution", best_times(first, calls))
             fixed = best_times({"scaling": partial(scale, frames)}, calls)["scaling"]
             print(f"  and scaling the frames: {fixed * 1e6:,.0f} us")
-    for share in (1.0, 0.75, 0.5, SHARE):
-        pruned = mechrl.patching.prune(agent, effects, rollout, share=share)
-        print(f"Keeping {share:.0%}: {mechrl.evaluate(pruned, episodes=8, max_steps=1000, seed=1)}")
+    for name in ("original", "pruned", "circuit"):
+        print(f"{name}: {mechrl.evaluate(agents[name], episodes=10, seed=1)}")
 
 
 def scale(frames):
