@@ -53,6 +53,11 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # Workers inherit this, and so take a core each.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 def pytest_collection_modifyitems(config, items):
     """Without a GPU, tests marked `cuda` are not part of the suite."""
     if not torch.cuda.is_available():

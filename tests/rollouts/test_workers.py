@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from functools import partial
 
 import cv2
 import numpy as np
@@ -17,9 +18,11 @@ def two_cores(monkeypatch):
     monkeypatch.setattr("mechrl.rollouts.hosts.cpu_count", lambda: 2)
 
 
-def test_workers_give_the_rollout_of_one_process(tmp_path):
+def test_workers_give_the_rollout_of_one_process(tmp_path, request):
     cv2.resize(np.zeros((2000, 2000), np.uint8), (900, 900))  # Starts threads that a fork lacks.
-    agent, threads = mechrl.load("pong"), torch.get_num_threads()
+    agent, threads = mechrl.load("pong"), 2
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
     options = {"max_steps": 40, "sites": "hidden", "concepts": {"process": lambda env: os.getpid()}}
     alone = mechrl.record(agent, steps=150, envs=1, **options)
     together = mechrl.record(agent, steps=150, envs=4, **options)
