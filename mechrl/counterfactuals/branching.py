@@ -164,7 +164,11 @@ class _Stage:
         self.is_in_doubt = False
         try:
             self._locate: Callable[[Env], dict[str, Box]] = Locator(env, objects)
+            if is_atari(env):
+                self._locate(env)  # Its picture may be no crop and resize of the screen.
         except NotApplicableError:
+            if objects:
+                raise
             self._locate = lambda _: {}
 
     def play_arms(

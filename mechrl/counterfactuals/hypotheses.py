@@ -156,6 +156,8 @@ def _boxes_of(concept: str, branches: Branches) -> dict[str, Float[Tensor, "stat
     known = dict.fromkeys(name for boxes in arms.values() for name in boxes)
     if concept not in known:
         remedy = "A function of the environment that gives a box works too."
+        if not known:
+            raise NotApplicableError(f"No object can be placed in these observations. {remedy}")
         raise UnknownNameError("object", concept, known, remedy)
     absent = torch.full((len(branches), 4), torch.nan)
     found = {name: boxes.get(concept, absent) for name, boxes in arms.items()}

@@ -98,7 +98,7 @@ class _Walk:
         self._waiting += kind.__bases__
         for name, value in vars(kind).items() if _is_users(kind.__module__) else ():
             method = value.fget if isinstance(value, property) else value
-            method = method.__func__ if isinstance(value, staticmethod | classmethod) else method
+            method = value.__func__ if isinstance(value, staticmethod | classmethod) else method
             if not isinstance(method, FunctionType):
                 self._of_classes.append((kind, name, value))
             elif name not in NOT_IN_PLAY:

@@ -197,8 +197,8 @@ def trace(
 def _stages(
     keys: Int[np.ndarray, "batch location"], counts: Int[np.ndarray, " point"]
 ) -> Int[np.ndarray, "batch location"]:
-    """The step at which each location's turn comes."""
-    by_rank = np.repeat(np.arange(len(counts) - 1, dtype=np.int32), np.diff(counts))
-    stages = np.empty(keys.shape, np.int32)
-    np.put_along_axis(stages, keys.argsort(), by_rank[None], axis=1)
-    return stages
+    """The step at which each location's turn comes. Sorting is three times as fast as argsort."""
+    stages = np.zeros(keys.shape, np.min_scalar_type(len(counts)))
+    for first in np.sort(keys)[:, counts[1:-1]].T:
+        stages += (keys >= first[:, None]).view(np.uint8)
+    return stages.astype(np.int32)

@@ -201,6 +201,20 @@ def test_pongs_pairs_differ_in_the_score_alone_and_in_every_stacked_frame():
     assert not torch.equal(branches.sham.first.obs, clean.obs)
 
 
+def test_a_game_whose_objects_cannot_be_placed_still_branches():
+    def make():
+        space = gym.spaces.Box(0, 255, (210, 160), np.uint8)
+        game = mechrl.make_env("ALE/Pong-v5", obs_type="grayscale")
+        return gym.wrappers.TransformObservation(game, lambda x: x[::-1].copy(), space)
+
+    net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(210 * 160, 6))
+    agent = mechrl.wrap(net, torch.zeros(1, 210, 160), env=make)
+    branches = branch(agent, pong.set_score(player=9), episodes=1, when=range(20, 21), steps=1)
+    assert not torch.equal(*(rows.obs for rows in branches.pairs))
+    with pytest.raises(NotApplicableError, match="No object can be placed"):
+        judge(branches, concept="ball", behaviour="policy")
+
+
 def test_branches_give_pairs_for_patching_and_a_contrast_for_steering():
     agent, branches = mirrored("coin").agent, mirrored("coin")
     effects = mechrl.patching.sweep(agent, *branches.pairs, sites=["features"]).values["features"]
