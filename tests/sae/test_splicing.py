@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import patching, probes, steering
 from mechrl.engine.gradients import gradients
+from mechrl.patching.circuits import runs, scores
 from tests.sae.support import arbitrary, exact, with_weights
 from tests.support.data import noise
 from tests.support.environments import Countdown
@@ -183,3 +184,48 @@ def test_a_splice_follows_the_agent_to_a_gpu():
     expected = agent.edited(sae.splice())(inputs).logits
     agent.module.cuda()
     assert_close(agent.edited(sae.splice())(inputs).logits.cpu(), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_edges_into_sparse_features_take_a_pass_for_each_that_fires(monkeypatch):
+    agent = agent_of(Mlp())
+    encoder = noise(8, 300)
+    spliced = agent.edited(with_weights("act1", encoder, k=3).splice(error=True))
+    obs = noise(12, *agent.sites["obs"], seed=1)
+    passes, pull_back = [], scores._pull_back
+    monkeypatch.setattr(scores, "_pull_back", lambda *x: passes.append(1) or pull_back(*x))
+
+    def edges():
+        options = {"sites": "act1.features", "target": mechrl.targets.action(0)}
+        return patching.attribute(spliced, obs[:6], obs[6:], **options).values
+
+    found = edges()
+    assert len(passes) < 10
+    assert found["obs -> act1.features"].any()
+    monkeypatch.setattr(scores, "_receivers", lambda *_: torch.arange(300)[:, None].expand(-1, 6))
+    assert_close(found, edges())
+
+
+def test_a_unit_that_sums_to_zero_still_has_its_edges():
+    net = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    agent, pairs = mechrl.wrap(net, example=torch.zeros(1, 2)), (torch.zeros(3, 2), noise(3, 2))
+
+    def target(output):
+        return output.logits[:, 0]
+
+    estimated = patching.attribute(agent, *pairs, "0", target=target)
+    assert_close(estimated.values, patching.path_patch(agent, *pairs, "0", target=target).values)
+
+
+def test_a_node_circuit_ranks_by_all_states_in_blocks_of_any_size(monkeypatch):
+    agent, sae = mixed_pointer()
+    spliced, rollout = agent.edited(sae.splice(error=True)), mechrl.record(agent, steps=200)
+
+    def find(by):
+        options = {"sites": ["0.features", "0.error"], "size": 2, "method": "attribution"}
+        circuit = patching.find_circuit(spliced, rollout, by=by, **options)
+        return circuit.edge_scores[circuit.links.index(("0.features", "(output)"))]
+
+    expected = find("edge")
+    monkeypatch.setattr(runs, "BLOCK_ENTRIES", 1500)
+    assert expected.any()
+    assert_close(find("node"), expected)

@@ -60,7 +60,8 @@ def graph_chart(circuit: "Circuit") -> alt.LayerChart:
     )
     title = f"{sum(map(len, hidden.values())):,} nodes and {len(every):,} edges"
     title += f", the {len(edges)} strongest drawn" if len(edges) < len(every) else ""
-    width = max(18 * int(nodes["site"].value_counts().max()), 280)
+    step = max(6 * len(str(nodes["part"].max())), 18)
+    width = max(step * int(nodes["site"].value_counts().max()), 280)
     return (lines + marks + numbers).properties(
         width=width, height=max(70 * len(order), 280), title=title
     )
@@ -73,7 +74,7 @@ def curve_chart(circuit: "Circuit") -> alt.LayerChart:
     random = frame[["size", "random", "random_low", "random_high"]].set_axis(own.columns, axis=1)
     both = pd.concat([own.assign(arm="circuit"), random.assign(arm="random circuits")])
     scale = alt.Scale(type="log" if by == "edge" else "linear", nice=False)
-    x = alt.X("size:Q", title=f"{by.capitalize()}s kept", scale=scale)
+    x = alt.X("size:Q", title=f"{by.capitalize()}s kept", scale=scale).axis(labelSeparation=6)
     colours = alt.Scale(domain=["circuit", "random circuits"], range=[FINDING, CONTROL])
     base = alt.Chart(both).encode(
         x, color=alt.Color("arm:N", title=None, scale=colours).legend(orient="bottom")

@@ -18,12 +18,11 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import PerRow, Target
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows, site_means
+from mechrl.engine.blocks import BLOCK_ENTRIES, row_blocks, run_in_blocks, run_rows, site_means
 from mechrl.patching.circuits.nodes import OUTPUT, Edges, Nodes, along, hidden_sites, input_sites
+from mechrl.patching.circuits.sampling import spaced
 from mechrl.patching.circuits.stages import Stage, Values
 from mechrl.patching.circuits.wiring import wire
-
-ROWS_WIRED = 32
 
 
 def divergence(output: Output, context: Context) -> PerRow:
@@ -75,8 +74,7 @@ class Pairs:
         if self.value == "mean" and len(self.clean) < 2:
             raise ValueError("One state is its own mean. Pass more states, or a corrupt one.")
         self.held = self.constants() if self.corrupt is None else {}
-        spread_out = torch.linspace(0, len(self) - 1, min(len(self), ROWS_WIRED)).long()
-        sample = Run(self, spread_out)
+        sample = Run(self, spaced(len(self)))
         self.stages = wire(
             agent, self.hidden, self.read, sample.inputs, sample.live, sample.ablated
         )
@@ -104,8 +102,12 @@ class Pairs:
         part.held = dict(held or part.constants()) if self.held else {}
         return part
 
-    def runs(self) -> Iterator["Run"]:
-        return (Run(self, rows) for rows in row_blocks(self.agent, len(self)))
+    def runs(self, scores: int = 0) -> Iterator["Run"]:
+        """Blocks of pairs, smaller if each pair is to have a great many `scores`."""
+        most = max(BLOCK_ENTRIES // max(scores, 1), 2)
+        for block in row_blocks(self.agent, len(self)):
+            for start in range(len(self))[block][::most]:
+                yield Run(self, slice(start, min(start + most, block.stop)))
 
     def usual_target(self) -> Target:
         """As in a sweep: the preference for the corrupt action, or else for the agent's own."""
@@ -181,7 +183,9 @@ class Run:
         """The same with only the nodes `kept` at the sites that it names, from other `inputs`."""
         found: dict[str, Any] = {**self.live, **(inputs or {})}
         for stage in self.pairs.stages:
-            site, value = stage.receiver, stage.compute(self.inputs, found)
+            site = stage.receiver
+            is_clean = site != OUTPUT and all(found[s] is self.live[s] for s in stage.links)
+            value = self.live[site] if is_clean else stage.compute(self.inputs, found)
             if site != OUTPUT and site in kept:
                 mask = along(kept[site], self.pairs.agent.sites.info(site))
                 value = torch.where(mask, value, self.ablated[site])

@@ -40,6 +40,11 @@ def split(
     return fitted, held_out
 
 
+def spaced(states: int) -> Int[Tensor, " row"]:
+    """A few rows from all over a batch."""
+    return torch.linspace(0, states - 1, min(states, STATES_TRIED)).long()
+
+
 def as_count(size: float, total: int, what: str) -> int:
     """A whole number is a count, and any other a share, rounded down."""
     count = int(size if isinstance(size, Integral) else size * total + 1e-9)
@@ -55,7 +60,7 @@ def policy_sites(agent: Agent, inputs: Inputs) -> list[str]:
 
     A critic's own layers would count among the nodes, and make any circuit look a smaller share.
     """
-    rows = torch.linspace(0, len(inputs) - 1, min(len(inputs), STATES_TRIED)).long()
+    rows = spaced(len(inputs))
 
     def behaviour(*edits: Edit) -> list[Tensor]:
         output = run_rows(agent.edited(*edits), inputs, rows, ())

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from mechrl.core.agent import Agent, SiteNames
 from mechrl.core.errors import DivergedError, UnknownNameError, require_memory, require_positive
-from mechrl.core.sites import Site
+from mechrl.core.sites import Site, SiteInfo
 from mechrl.core.step import tracking_gradients
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
@@ -66,7 +67,7 @@ def path_patch(
         raise ValueError(
             f"None of those senders feeds those receivers directly. There are: {known}."
         )
-    _require_room(pairs, sum(stage.links[sender].numel() for sender, stage in wanted))
+    _require_room(len(pairs), sum(stage.links[sender].numel() for sender, stage in wanted))
     variants = Variants(agent, pairs.clean, target, pairs.hidden, carry=not agent.window)
     blocks, gaps = [], []
     for block in variants.blocks():
@@ -113,20 +114,30 @@ def attribute(
 
 
 def attributions(
-    pairs: Pairs, target: Target, by: Level, steps: int | None
+    pairs: Pairs, target: Target, by: Level, steps: int | None, sizes: bool = False
 ) -> tuple[dict[Any, Float[Tensor, "batch *part"]], Float[Tensor, " batch"]]:
-    """Each pair's scores by site or by two sites, and its gap."""
+    """Each pair's scores by site or by two sites, and its gap.
+
+    With `sizes` the scores' sizes are summed into one row, so memory does not grow with the pairs.
+    Nodes then come with the edges into the output, which cost nothing more.
+    """
     if by not in get_args(Level):
         raise UnknownNameError("part of a circuit", by, get_args(Level))
     require_positive(steps=steps)
-    _require_room(pairs, sum(x.numel() if by == "edge" else len(x) for x in pairs.links.values()))
-    blocks, gaps = [], []
-    for run in pairs.runs():
+    count = sum(x.numel() if by == "edge" else len(x) for x in pairs.links.values())
+    _require_room(1 if sizes else len(pairs), count)
+    blocks, gaps = list[dict[Any, Tensor]](), []
+    for run in pairs.runs(count):
         total: dict[Any, Tensor] = {}
         for values in _path(run, steps):
             for (sender, receiver), scores in _backward(run, values, target, by):
-                key = (sender, receiver) if by == "edge" else sender
-                total[key] = total.get(key, 0) + scores.cpu() / (steps or 1)
+                new: dict[Any, Tensor] = {(sender, receiver) if by == "edge" else sender: scores}
+                if sizes and by == "node" and receiver == OUTPUT:
+                    new[sender, receiver] = scores[..., None]
+                total |= {k: total.get(k, 0) + x.cpu() / (steps or 1) for k, x in new.items()}
+        if sizes:
+            earlier = blocks.pop() if blocks else {}
+            total = {k: x.abs().sum(0, keepdim=True) + earlier.get(k, 0) for k, x in total.items()}
         blocks.append({key: total[key] for key in [*pairs.links, *pairs.sites] if key in total})
         gaps.append(run.gap(target).cpu())
     found, gap = _joined(blocks), torch.cat(gaps)
@@ -188,16 +199,35 @@ def _backward(
 
         pulled = _pull_back(computed, leaves, weight)
         gradient |= {sender: gradient.get(sender, 0) + x for sender, x in pulled.items()}
-        each = [scored(pulled)]
+        each = {sender: x[..., None] for sender, x in scored(pulled).items()}
         if by == "edge" and stage.parts > 1:
-            alone = along(torch.eye(stage.parts, device=weight.device), info(site))
-            each = [scored(_pull_back(computed, leaves, weight * part)) for part in alone]
+            each = {s: x.new_zeros(*x.shape[:2], stage.parts) for s, x in each.items()}
+            for part in _receivers(computed, leaves, weight, info(site)):
+                alone = along(one_hot(part, stage.parts), info(site))
+                for sender, x in scored(_pull_back(computed, leaves, weight * alone)).items():
+                    each[sender][torch.arange(len(part)), :, part] = x
         for sender, links in stage.links.items():
             if sender in leaves:
-                scores = torch.stack([found[sender] for found in each], dim=2)
+                scores = each[sender]
             else:
                 scores = _by_differences(run, stage, sender, values, target, computed, weight)
             yield (sender, site), scores * links if by == "edge" else scores.sum(2)
+
+
+def _receivers(
+    computed: Tensor, leaves: Values, weight: Tensor, info: SiteInfo
+) -> Int[Tensor, "turn batch"]:
+    """The part that each row pulls back at each turn, until all that pass a gradient have been.
+
+    Rows are independent, so each can take its own: a sparse dictionary then needs as many turns as
+    it has features firing. That the silent parts pass nothing is checked, since a sum can be zero.
+    """
+    fires = by_part(computed != 0, info).any(2)
+    noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0)).to(weight)
+    leaked = _pull_back(computed, leaves, weight * noise * along(~fires, info))
+    if any(x.any() for x in leaked.values()):
+        fires = torch.ones_like(fires)
+    return fires.argsort(dim=1, descending=True, stable=True).T[: int(fires.sum(1).max())]
 
 
 def _pull_back(computed: Tensor, leaves: Values, weight: Tensor) -> dict[str, Tensor]:
@@ -244,8 +274,8 @@ def _among(pairs: Pairs, chosen: SiteNames | None, known: list[str]) -> list[str
     return names
 
 
-def _require_room(pairs: Pairs, scores: int) -> None:
-    require_memory(12 * len(pairs) * scores, "Scoring every edge", "Use fewer pairs or sites.")
+def _require_room(rows: int, scores: int) -> None:
+    require_memory(12 * rows * scores, "Scoring every edge", "Use fewer pairs or sites.")
 
 
 def _joined(blocks: list[dict[Any, Tensor]]) -> dict[Any, Tensor]:

@@ -74,15 +74,18 @@ def find_circuit(
     most = None if size is None else sampling.as_count(size, search.total, by)
     search.require_gap(test)
     settings = pairs.settings(search.target) | {"method": method, "by": by, "seed": seed}
+    scores: Masks
     if method == "acdc":
         edge_scores = scores = prune_edges(fitted, search.target, threshold, progress)
         settings["threshold"] = threshold
     else:
         settings["steps"] = path = steps if method == "integrated" else None
-        ranked = target or (divergence if path else _toward_ablated(fitted))
-        found, _ = attributions(fitted, ranked, "edge", path)
-        edge_scores = {sites: x.abs().mean(0) for sites, x in found.items()}
-        scores = edge_scores if by == "edge" else _node_scores(found, search.parts)
+        edge_scores = scores = found = _mean_sizes(fitted, target, by, path)
+        if by == "node":
+            # Edges take a pass for each receiver, and here they only shade the drawing.
+            few = fitted.part(sampling.spaced(len(fitted)), fitted.held)
+            edge_scores = _mean_sizes(few, target, "edge", path and 1) | found
+            scores = {s: scores.get(s, torch.zeros(len(x))) for s, x in search.parts.items()}
     if most is not None:
         count = search.most_within(scores, most)
     elif method == "acdc":
@@ -233,14 +236,13 @@ def _toward_ablated(pairs: Pairs) -> Target:
     return lambda output, at: (policy(output) * headings[at.rows]).reshape(len(at.rows), -1).sum(1)
 
 
-def _node_scores(edges: Edges, parts: Nodes) -> Masks:
-    """To first order, removing a node is removing all the edges that leave it."""
-
-    def score(site: str) -> Tensor:
-        leaving = [x.sum(2) for (sender, _), x in edges.items() if sender == site]
-        return sum(leaving, torch.zeros(1, len(parts[site]))).abs().mean(0)
-
-    return {site: score(site) for site in parts}
+def _mean_sizes(
+    pairs: Pairs, target: Target | None, by: Level, steps: int | None
+) -> dict[Any, Tensor]:
+    """The mean size of each attribution, without keeping every pair's."""
+    ranked = target or (divergence if steps else _toward_ablated(pairs))
+    found, _ = attributions(pairs, ranked, by, steps, sizes=True)
+    return {key: x[0] / len(pairs) for key, x in found.items()}
 
 
 def _reaching_output(edges: Edges) -> Edges:
