@@ -50,6 +50,7 @@ def sae(
             "--load trains nothing, so --kind, --features, --k, --target and --save do not apply."
         )
     _require_free(save, kind)
+    from mechrl.core.detour import require_in_order
     from mechrl.sae.training import require_kind
 
     require_kind(kind)
@@ -59,6 +60,7 @@ def sae(
         site = site or learned.source.site
         target = learned.target.site if learned.is_transcoder else None
     site = site or _last_acting_layer(loaded)
+    require_in_order(loaded.sites, site, target or site)
     if learned:
         learned = learned.at(site, target)
         loaded.edited(learned.splice())  # One that does not fit is refused before the recording.

@@ -50,11 +50,7 @@ class Detour:
 
     def infos(self, sites: Sites) -> list[SiteInfo]:
         source, target = sites.info(self.source), sites.info(self.target)
-        order = list(sites)
-        if order.index(source.name) > order.index(target.name):
-            raise ValueError(
-                f"{self.source!r} comes after {self.target!r} in a step, so it cannot stand in for it."
-            )
+        require_in_order(sites, self.source, self.target)
         features = self.code.between(source, target).row_of_features
         layouts = features, (target.shape, target.channel_axis)
         return [
@@ -91,6 +87,14 @@ class Detour:
             return at_target(rebuilt.to(rows.dtype) if rows.is_floating_point() else rebuilt)
 
         return routed | {source: note} | {target: rebuild}
+
+
+def require_in_order(sites: Sites, source: str, target: str) -> None:
+    order = list(sites)
+    if order.index(sites.info(source).name) > order.index(sites.info(target).name):
+        raise ValueError(
+            f"{source!r} comes after {target!r} in a step, so it cannot stand in for it."
+        )
 
 
 def _as_it_is(rows: Tensor) -> Tensor:

@@ -51,6 +51,8 @@ def fidelity(found: Fidelity, made_by: str, play: Mapping[str, Any]) -> Panel:
         finding += f" Written into memory too, {_outcome(found, 'spliced, carried')}."
     if not found.change("ablated").high < 0:
         finding += " Ablation does not surely cost anything here, so play says little about it."
+    if play["max_steps"] and found.cut.any():
+        finding += f" Episodes were cut at {play['max_steps']:,} steps."
     caption = (
         "The same seeds with the site replaced by its reconstruction, with an error of the same size "
         "in random directions, and held at its mean. Features say little about an agent that cannot "
@@ -68,11 +70,12 @@ def browser(cards: Cards, linked_rows: int = 0) -> Panel:
     if matched:
         best = max(matched, key=lambda card: (card.match or {})["r"])
         match = best.match or {}
-        verdict = "That is surely" if match["lead_low"] > 0 else "That is not surely"
+        verdict = "surely above" if match["lead_low"] > 0 else "not surely above"
+        verdict = "surely below" if match["lead_high"] < 0 else verdict
         findings.append(
-            f"Of the {len(cards)} strongest features, {best.feature} follows a concept best: "
-            f"{match['label']}, with a correlation of {match['r']:.2f} on held-out episodes. {verdict} "
-            f"above the best single unit's {max(match['unit_r'], match['any_unit_r']):.2f}."
+            f"Of the {len(cards)} strongest features, number {best.feature} follows a concept best: "
+            f"{match['label']}, with a correlation of {match['r']:.2f} on held-out episodes. That is "
+            f"{verdict} the best single unit's {max(match['unit_r'], match['any_unit_r']):.2f}."
         )
     caption = (
         "What each feature adds to each action at the steps where it fires. Its card shows the "
@@ -100,7 +103,13 @@ def _outcome(found: Fidelity, arm: str) -> str:
     kept = found.kept(arm)
     if kept.mean != kept.mean:  # The agent is not surely better than a random policy.
         return f"the return changes by {found.change(arm):+.3g}"
-    return f"the agent keeps {kept:.0%} of its lead over random play"
+    return f"the share that the agent keeps of its lead over random play is {kept:.0%}"
+
+
+def _favours(card: Card) -> str:
+    own, control = map(abs, card.largest)
+    caveat = ", but a random direction does as much" if control >= own else ""
+    return f" Favours {card.favours}{caveat}." if card.favours else ""
 
 
 def _shown(card: Card) -> dict[str, Any]:
@@ -111,7 +120,7 @@ def _shown(card: Card) -> dict[str, Any]:
     ]
     return {
         "feature": card.feature,
-        "summary": summary(card) + (f" Favours {card.favours}." if card.favours else ""),
+        "summary": summary(card) + _favours(card),
         "frequency": card.frequency,
         "match": card.match["r"] if card.match else 0,
         "effect": float(effects["effect"].abs().max()),
@@ -120,6 +129,7 @@ def _shown(card: Card) -> dict[str, Any]:
         "heights": (card.counts / card.counts.max()).tolist(),
         "ends": card.edges[[0, -1]].tolist(),
         "examples": examples,
+        "has_tokens": len(card.settings["positions"]) == 1,
     }
 
 

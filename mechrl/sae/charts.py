@@ -74,6 +74,10 @@ def card_chart(card: "Card") -> alt.TopLevelMixin:
     captions = [
         f"{x.kind}: {x.activation:.3g} (ep. {x.episode}, step {x.step})" for x in shown.itertuples()
     ]
+    if len(card.settings["positions"]) == 1:  # A feature map's position is drawn as a box.
+        captions = [
+            f"{x[:-1]}, at {at})" for x, at in zip(captions, shown["position"], strict=True)
+        ]
     levels = torch.tensor([0.0]), torch.tensor([255.0])
     drawn = Leaf(*levels, *levels, None, channel_axis=2)
     leaves = {name: card.leaves.get(name, drawn) for name in card.obs}
@@ -95,7 +99,7 @@ def summary(card: "Card") -> str:
     if card.match:
         words += (
             f" Best concept: {card.match['label']}, r = {card.match['r']:.2f} "
-            f"(best unit {card.match['unit_r']:.2f})."
+            f"(best unit {card.match['unit_r']:.2f}; over any range, {card.match['any_unit_r']:.2f})."
         )
     return words
 

@@ -1,6 +1,7 @@
 """What features do to the policy at the steps where they fire."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 from jaxtyping import Float, Int
@@ -45,16 +46,22 @@ def feature_effects(
 def describe_outputs(agent: Agent, actions: Sequence[str] | None) -> tuple[str, list[str]]:
     """What an effect on an action is a change in, and the actions' names."""
     output = agent.run(agent.network.example)
-    count = _actions(output).shape[1]
-    if actions is not None and len(actions) != count:
-        raise ValueError(f"The agent has {count} actions, but got {len(actions)} names.")
+    if output.action is None:
+        return "value", ["value"]
+    shape = (output.action if output.scores is None else output.scores).shape[1:] or (1,)
+    names = [f"action {list(at) if at[1:] else at[0]}" for at in product(*map(range, shape))]
+    if actions is not None and len(actions) != len(names):
+        raise ValueError(f"The agent has {len(names)} actions, but got {len(actions)} names.")
     measure = "action" if output.scores is None else "advantage"
-    names = [f"action {n}" for n in range(count)] if actions is None else list(actions)
-    return measure if output.logits is None else "probability", names
+    return measure if output.logits is None else "probability", list(actions or names)
 
 
 def _outputs(output: Output) -> Float[Tensor, "batch output"]:
-    """The actions and then the value, which is NaN if the agent has none."""
+    """The actions and then the value, or NaN. A critic's value takes the actions' place."""
+    if output.action is None:
+        worth = torch.as_tensor(output.value)
+        worth = worth.reshape(len(worth), -1).mean(1)
+        return torch.stack([worth, worth * torch.nan], dim=1)
     actions = _actions(output)
     value = output.q.amax(-1) if output.value is None and output.q is not None else output.value
     value = actions[:, 0] * torch.nan if value is None else value

@@ -12,7 +12,7 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_memory, require_positive
-from mechrl.core.intervals import grouped_mean
+from mechrl.core.intervals import grouped_mean, jackknife, sum_by
 from mechrl.core.result import Result
 from mechrl.probes.exemplars import Leaf, best_of_each_episode
 from mechrl.rollouts.rollout import Rollout
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 TOP, QUANTILES, BINS = 6, 6, 24
 STEPS_FOR_RANKING, STEPS_FOR_SCALE = 4000, 256
+# A dueling network's value stream moves its advantages by rounding errors.
+ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,9 +59,33 @@ class Card(Result):
 
     @property
     def favours(self) -> str | None:
-        """The action that the feature raises most, if it surely does."""
-        mean, low, _ = grouped_mean(self.values, self.episode)
-        return self.settings["actions"][mean.argmax()] if low[mean.argmax()] > 0 else None
+        """The action that the feature raises most, if it surely does, allowing for their number.
+
+        A continuous action can also be lowered.
+        """
+        at = self._strongest(self.values)
+        counted = torch.stack([self.values[:, at], torch.ones(len(self.values))], dim=1).double()
+        mean, low, high = jackknife(
+            sum_by(counted, self.episode), lambda x: x[..., 0] / x[..., 1], self.values.shape[1]
+        )
+        if not (low > ROUNDING or (self._is_signed and high < -ROUNDING)):
+            return None
+        side = "higher " if mean > 0 else "lower "
+        return f"{side * self._is_signed}{self.settings['actions'][at]}"
+
+    @property
+    def largest(self) -> tuple[float, float]:
+        """Its mean effect on the action that it favours most, and the control's on its own."""
+        own, control = (x[:, self._strongest(x)].mean() for x in self.effects[..., :-1].unbind(1))
+        return float(own), float(control)
+
+    @property
+    def _is_signed(self) -> bool:
+        """To lower one choice is to raise another, which is not so of a continuous output."""
+        return self.settings["measure"] in ("action", "value")
+
+    def _strongest(self, effects: Float[Tensor, "state action"]) -> int:
+        return int((effects.mean(0).abs() if self._is_signed else effects.mean(0)).argmax())
 
     def to_frame(self) -> "pd.DataFrame":
         """The mean effect on each action and on the value, beside a random direction's."""
@@ -106,16 +132,13 @@ class Cards(Result):
 
         return pd.DataFrame(
             {"feature": card.feature, "frequency": card.frequency, "favours": card.favours}
-            | {
-                "effect": float(effects.max()),
-                "control": float(card.effects[:, 1, :-1].mean(0).max()),
-            }
+            | dict(zip(("effect", "control"), card.largest, strict=True))
             | {
                 name: x
                 for name, x in (card.match or {}).items()
-                if name in ("label", "r", "unit_r")
+                if name in ("label", "r", "unit_r", "any_unit_r")
             }
-            for card, effects in zip(self.cards, self.values, strict=True)
+            for card in self.cards
         )
 
     def plot(self) -> "alt.TopLevelMixin":

@@ -105,11 +105,13 @@ def evaluate(
     played = {name: play(edited, act) for name, edited in arms.items()}
     played["random policy"] = play(player, uniform)
     outcomes = list(played.values())
+    kl = torch.cat([each.cost for each in outcomes])
+    kl[0] = 0  # The intact agent needs no shadow to be equal to it.
     return Fidelity(
         list(played),
         torch.cat([each.played.returns for each in outcomes]),
         torch.cat([each.played.cut for each in outcomes]),
-        torch.cat([each.cost for each in outcomes]),
+        kl,
         torch.cat([each.diverged_at for each in outcomes]),
         reconstruction,
         settings=outcomes[0].settings | {"site": sae.target.site, "dictionary": repr(sae)},

@@ -82,7 +82,7 @@ def match(
 
     A feature is correlated with the concept itself and with being in each range of it, since most
     features fire over a part of a concept's values. At a feature map it counts by its strongest
-    position, and a unit is a channel at one position or at its strongest.
+    position, and a unit is a channel at one position or at its highest or lowest.
 
     Args:
         concepts: Names, or a number for each step by name; by default, the rollout's.
@@ -154,7 +154,8 @@ def _columns(
     for span, batch in data.part(steps).in_order(len(sae)):
         features = sae.encode_vectors(batch.x.to(sae.W_enc.device))[:, chosen].cpu()
         units = batch.x.view(-1, each, data.source.width)
-        strongest = [units.amax(1)] if each > 1 else []
+        # A feature can fire on a unit's negative side, so a unit gets its lowest position too.
+        strongest = [units.amax(1), units.amin(1)] if each > 1 else []
         peaks = features.view(len(units), each, -1).amax(1)
         yield steps[span], torch.cat([peaks, units.flatten(1), *strongest], dim=1).double()
 
@@ -162,7 +163,7 @@ def _columns(
 def _unit_name(data: Samples, column: int) -> str:
     positions = data.source.positions
     position, channel = divmod(column, data.source.width)
-    if not positions or position == positions.numel():
+    if not positions or position >= positions.numel():
         return f"{data.source.site}[{channel}]"
     at = [int(x) for x in torch.unravel_index(torch.tensor(position), positions)]
     at.insert(data.source.axis or 0, channel)

@@ -24,6 +24,13 @@ if TYPE_CHECKING:
 
 DENSE = 0.1
 STEPS_FOR_KL = 2000
+# Few episodes give intervals that would reach past what a measure can be.
+POSSIBLE = {
+    "variance explained": (None, 1),
+    "L0": (0, None),
+    "action KL": (0, None),
+    "same action": (0, 1),
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +95,8 @@ class Reconstruction(Result):
                 f"There is no {name!r} here. It takes a rollout with its observations and its agent "
                 "(agent=), and agreement takes discrete actions."
             )
-        return Estimate(*map(float, jackknife(self.sums[name], _ratio)))
+        found = torch.stack(jackknife(self.sums[name], _ratio))
+        return Estimate(*found.clamp(*POSSIBLE[name]).tolist())
 
 
 @torch.no_grad()

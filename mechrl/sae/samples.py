@@ -4,20 +4,19 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechrl.core.agent import Agent
 from mechrl.core.errors import DivergedError, NotApplicableError, UnknownNameError
 from mechrl.core.inputs import as_tensor
 from mechrl.rollouts.rollout import Rollout
+from mechrl.sae.dictionary import Dictionary
 from mechrl.sae.layout import SiteLayout
-
-if TYPE_CHECKING:
-    from mechrl.sae.dictionary import Dictionary
 
 Read: TypeAlias = Literal["position", "flat"]
 
@@ -52,6 +51,10 @@ class Samples:
         """From a rollout and the names of sites, or from tensors with a row for each step."""
         if read not in get_args(Read):
             raise UnknownNameError("way to read a site", read, get_args(Read))
+        if isinstance(activations, Agent):
+            raise TypeError(
+                "This takes activations, and not the agent: mechrl.record(agent, sites=[site])."
+            )
         if isinstance(activations, Rollout):
             rollout, names = activations, [_chosen_site(activations, site), target]
             if not isinstance(target, str | None):
@@ -68,8 +71,10 @@ class Samples:
         return cls(rollout, layouts[0], layouts[-1])
 
     @classmethod
-    def read_by(cls, dictionary: "Dictionary", activations: Any, target: Any = None) -> "Samples":
+    def read_by(cls, dictionary: Dictionary, activations: Any, target: Any = None) -> "Samples":
         """The samples at a dictionary's own sites."""
+        if not isinstance(dictionary, Dictionary):
+            raise TypeError(f"The dictionary comes first, but got {type(dictionary).__name__}.")
         wanted = [dictionary.source, dictionary.target]
         if isinstance(activations, Rollout):
             site, target = dictionary.source.site, dictionary.target.site
@@ -100,7 +105,7 @@ class Samples:
         is_held_out = torch.isin(episode, ids[permutation(len(ids), seed)[:count]])
         return self.part(~is_held_out), self.part(is_held_out)
 
-    def unseen_by(self, dictionary: "Dictionary") -> "Samples":
+    def unseen_by(self, dictionary: Dictionary) -> "Samples":
         """Without the episodes that a dictionary was trained on."""
         if dictionary.settings.get("origin") != self.origin:
             return self

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mechrl.core import tree
+from mechrl.core.detour import require_in_order
 from mechrl.core.errors import UnknownNameError, require_memory, require_positive
 from mechrl.core.files import PathLike, Stored
 from mechrl.rollouts.play import progress_bar
@@ -24,6 +25,7 @@ Precision: TypeAlias = Literal["auto", "float32"]
 
 FEATURES_PER_ENTRY, USUAL_K = 8, 32
 SAMPLES_TO_START = 4096
+SLOWEST = 0.02
 
 
 @torch.no_grad()
@@ -72,6 +74,8 @@ def train(
     require_kind(kind)
     _check(kind, precision, held_out, learning_rate, penalty, seed)
     data = Samples.of(activations, site, target, read)
+    if target is not None and data.rollout.agent is not None:
+        require_in_order(data.rollout.agent.sites, str(data.source.site), str(data.target.site))
     if isinstance(activations, Rollout) and held_out:
         data = data.split(held_out, seed)[0]
     width, place = data.source.width, torch.device(device or _device_of(activations))
@@ -208,8 +212,12 @@ def _check(
         raise UnknownNameError("precision", precision, get_args(Precision))
     if not 0 <= held_out < 1:
         raise ValueError(f"held_out is a share of the episodes, below 1, but got {held_out!r}.")
-    if not 0 < rate < torch.inf:
-        raise ValueError(f"learning_rate is a positive factor on the usual rate, but got {rate!r}.")
+    # Adam's own 3e-4 would train next to nothing, and the starting features would hide that.
+    if not SLOWEST <= rate < torch.inf:
+        raise ValueError(
+            f"learning_rate is a factor on the usual rate, such as 0.5 or 2, and not Adam's own. It "
+            f"is at least {SLOWEST}, but got {rate!r}."
+        )
     if penalty is not None and not (kind in ("jumprelu", "relu") and penalty > 0):
         raise ValueError("penalty= is a positive number, for kind='jumprelu' or kind='relu' only.")
     if seed < 0:

@@ -1,5 +1,7 @@
 """Play, concepts and cards, on agents whose mechanism is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -178,3 +180,57 @@ def test_the_report_gets_a_fidelity_panel_and_a_browser_linked_to_its_timeline()
     fidelity, shown = dictionary(Study(agent, None, Budget(100, 3, 20), None, None, seed=0))
     assert "64 features at act2" in fidelity.findings[0]
     assert "data-row" in shown.extra
+
+
+def test_a_units_own_negative_side_does_not_beat_the_units():
+    x, present = 0.1 * noise(1000, 9, 4), noise(1000, seed=1) > 0
+    x[torch.arange(1000), torch.arange(1000) % 9, 2] -= 3.0 * present
+    found = match(exact("x", 4), in_episodes(x, 50), {"present": present}).to_frame()
+    assert found["r"][0] > 0.99
+    assert found["unit_r"][0] > 0.99
+
+
+def test_a_card_names_an_action_only_if_it_is_surely_moved(results):
+    def card(effects, measure):
+        names = {"measure": measure, "actions": [str(n) for n in range(effects.shape[1] - 1)]}
+        both = effects[:, None].expand(-1, 2, -1)
+        return replace(results[4], effects=both, episode=torch.arange(20), settings=names)
+
+    chance = [card(noise(20, 19, seed=seed), "probability").favours for seed in range(100)]
+    assert sum(x is not None for x in chance) <= 7
+    assert card(1e-8 * (1 + noise(20, 3).abs()), "advantage").favours is None
+    lowered = card(0.01 * noise(20, 3) + torch.tensor([0.1, -1, 0]), "action")
+    assert lowered.favours == "lower 1"
+    assert lowered.largest[0] == pytest.approx(-1, abs=0.02)
+
+
+def test_a_critics_features_are_scored_and_have_effects_on_its_value():
+    team = mechrl.load("spread")
+    rollout = mechrl.replay(team.critic(), mechrl.record(team, steps=100), sites=["critic.act2"])
+    sae = mechrl.sae.train(rollout, features=16, k=4, samples=2000)
+    assert "action KL" not in mechrl.sae.score(sae, rollout).sums
+    (card,) = cards(sae, rollout, 1, states=100)
+    fires = rollout[sae.encode(rollout["critic.act2"])[..., card.feature].any(1)]
+    without = team.critic().edited(sae.splice(error=True), mechrl.Ablate(sae.feature(card.feature)))
+    expected = (team.critic()(fires).value - without(fires).value).mean()
+    assert card.to_frame()["effect"].tolist() == pytest.approx([float(expected)], abs=1e-4)
+
+
+def test_intervals_stay_within_what_a_measure_can_be(results):
+    sums = torch.tensor([[10.0, 10], [7, 10]])
+    found = replace(results[1], sums={"same action": sums, "variance explained": sums})
+    assert found.agreement == pytest.approx((0.85, 0, 1))
+    assert found.variance_explained.high == 1
+
+
+def test_usual_mistakes_are_refused_before_the_work():
+    agent = agent_of(Mlp(), env=Countdown)
+    rollout = mechrl.record(agent, steps=50)
+    with pytest.raises(TypeError, match="not the agent"):
+        mechrl.sae.train(agent, "act1")
+    with pytest.raises(TypeError, match="dictionary comes first"):
+        mechrl.sae.score(rollout, exact("act1", 8))
+    with pytest.raises(ValueError, match="not Adam's own"):
+        mechrl.sae.train(rollout, "act1", learning_rate=3e-4)
+    with pytest.raises(ValueError, match="comes after"):
+        mechrl.sae.train(rollout, "act2", target="act1")
