@@ -30,6 +30,7 @@ def shapley(
             "several. Default: each entry of the observation."
         ),
     ] = None,
+    teammate: Annotated[str | None, typer.Option(help="Of a team, the one to explain.")] = None,
     states: Annotated[int, typer.Option(min=1, help="Recorded states to explain.")] = 200,
     act: Annotated[
         str | None, typer.Option(help="greedy or sample. Default: the agent's usual way.")
@@ -55,7 +56,7 @@ def shapley(
     from mechrl.shapley.front import spread_rows
     from mechrl.shapley.subject import Subject
 
-    loaded = arguments.read_agent(agent)
+    loaded = _chosen(arguments.read_agent(agent), teammate)
     options: dict[str, Any] = {"kind": kind, "env": arguments.read_env(env, loaded), "act": act}
     groups: dict[str, Any] = {"features": _groups(feature), "gamma": gamma}
     if method == "auto" and is_picture(loaded) and not (feature or explainer or kind == "outcome"):
@@ -86,6 +87,14 @@ def shapley(
         result = mechrl.shapley.explain(loaded, rollout, **options, **groups)
     typer.echo(repr(result))
     arguments.save(result, output)
+
+
+def _chosen(agent: "mechrl.Agent", teammate: str | None) -> "mechrl.Agent":
+    if teammate is None:
+        return agent
+    if not isinstance(agent, mechrl.teams.Team):
+        raise ValueError(f"{agent.name} is a single agent, so --teammate does not apply.")
+    return agent[teammate]
 
 
 def _require_known(method: str, explainer: Path | None, output: Path | None) -> None:

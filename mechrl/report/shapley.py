@@ -39,8 +39,9 @@ def shapley_values(study: Study) -> Iterator[Panel]:
         overall = _explain(study, at, kind=kind, **options)
         if overall.check is None:  # Otherwise the timeline would cost a second fit.
             shown = _explain(study, study.shown, kind=kind, **options)
-            bars[kind.title()] = Series(shown.features, shown.pick(shown.values))
-            study.timeline.views["Shapley values"] = View(CAPTIONS[paints], bars=dict(bars))
+            if shown.check is None or not shown.check.failed:
+                bars[kind.title()] = Series(shown.features, shown.pick(shown.values))
+                study.timeline.views["Shapley values"] = View(CAPTIONS[paints], bars=dict(bars))
         elif overall.check.failed:
             raise NotApplicableError(repr(overall.check))
         call = "removal(agent, at" if paints else "explain(agent, rollout, at=at"
@@ -66,7 +67,10 @@ def _finding(result: Explanation, subject: str) -> str:
         raise NotApplicableError(f"No feature has any bearing on {subject} in these states.")
     first, *others = table.itertuples()
     rest = " and ".join(f"{row.feature} ({row.importance:.2g})" for row in others)
+    control = f" A feature of pure noise gets {first.control:.2g}." if "control" in table else ""
     return (
         f"The largest Shapley values for {subject} are those of {first.feature}: their mean size is "
-        f"{Estimate(first.importance, first.low, first.high):.2g}." + f" Next: {rest}." * bool(rest)
+        f"{Estimate(first.importance, first.low, first.high):.2g}."
+        + f" Next: {rest}." * bool(rest)
+        + control
     )

@@ -23,6 +23,9 @@ def importance(result: Explanation, action: Action) -> alt.TopLevelMixin:
     if table["low"].notna().any():
         layers += rows.mark_rule().encode(x="low:Q", x2="high:Q")
     more = f", the largest {MOST_BARS} of {len(table)} features" if len(table) > MOST_BARS else ""
+    if "control" in table:
+        layers += alt.Chart(table[:1]).mark_rule(strokeDash=[4, 3]).encode(x="control:Q")
+        more += "; dashed: a feature of noise"
     title = _title(result, None, action, f"{len(result):,} states{more}")
     return layers.properties(width=WIDTH, height=alt.Step(22), title=title)
 
@@ -117,8 +120,9 @@ def _effect() -> alt.Color:
 
 def _title(result: Explanation, state: int | None, action: Action, where: str = "") -> alt.Title:
     kind, what = result.settings["kind"], ""
-    if result.actions and action is None and state is None and result.settings["discrete"]:
-        what = ": the likeliest action"
+    if result.actions and action is None and state is None and result.settings["choices"]:
+        has_parts = len(result.actions) > result.settings["choices"]
+        what = ": the likeliest action" + " of the first part" * has_parts
     elif result.actions:
         what = f": {result.actions[result.action_index(action)[state or 0]]}"
     lines = [f"{result.settings['method'].capitalize()} values, {where or f'state {state}'}"]

@@ -57,10 +57,13 @@ def matched(population: Population, states: Int[Tensor, " game"]) -> Game:
     return lambda block, present: index.mean(states[block], present).double()[:, :, None]
 
 
-def nearest(population: Population, explained: Rows, actual: Tensor, seed: int) -> Game:
+def nearest(
+    population: Population, explained: Rows, actual: Tensor, seed: int, decoy: bool = False
+) -> Game:
     """The nearest states on the features in view, each entry in units of its spread.
 
     Steps of the explained state's own episode are left out: they are alike in the hidden features too.
+    A `decoy` is one more player, the last, whose entry is pure noise.
     """
     subject, live = population.subject, population.live
     spread = population.x.std(0).nan_to_num()
@@ -75,6 +78,14 @@ def nearest(population: Population, explained: Rows, actual: Tensor, seed: int) 
     columns = torch.cat([torch.ones(len(centred), 1), centred], dim=1)
     weighted = (weights[:, :, None] * columns[:, None]).flatten(1).float() * len(population)
     dimensions = (in_view & ~_is_flag(population)).sum(1).float()
+    if decoy:
+        # Not torch's stream, from which the states themselves may have been drawn with this seed.
+        drawn = np.random.default_rng([seed, 1]).standard_normal(len(population) + len(asked))
+        noise = torch.from_numpy(drawn).float()
+        x = torch.cat([x, noise[None, : len(population)]])
+        asked = torch.cat([asked, noise[len(population) :, None]], dim=1)
+        in_view = torch.block_diag(in_view, in_view.new_ones(1, 1))
+        dimensions = torch.cat([dimensions, torch.ones(1)])
 
     def one_state(number: int, present: Tensor) -> Tensor:
         gaps = in_view.float() @ (x - asked[number, :, None]).square()

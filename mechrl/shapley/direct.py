@@ -1,9 +1,10 @@
 """Exact and sampled Shapley values, worked out state by state."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechrl.core.agent import Agent
@@ -17,7 +18,9 @@ from mechrl.shapley.outcome import outcome_game, played_game
 from mechrl.shapley.population import Population, distinct
 from mechrl.shapley.subject import Kind, Rows, Subject
 
-STEPS = 20_000
+STEPS, DECOY_STATES = 20_000, 64
+# A value below this share of the worths themselves is rounding error.
+ROUNDING = 1e-12
 OTHER_WAYS = "Use mechrl.shapley.sampled for a few states, or mechrl.shapley.fit for many."
 
 
@@ -124,6 +127,31 @@ def exact_in(population: Population, explained: Rows, steps: int, seed: int) -> 
 def sampled_in(
     population: Population, explained: Rows, samples: int | None, steps: int, seed: int
 ) -> Explanation:
+    found = sampled_without_control(population, explained, samples, steps, seed)
+    if population.repeats or population.subject.kind == "outcome":
+        return found
+    control = _decoy(population, explained, samples, seed)
+    return replace(found, control=control.view(found.full.shape))
+
+
+def _decoy(
+    population: Population, explained: Rows, samples: int | None, seed: int
+) -> Float[Tensor, "state value"]:
+    """What nearest neighbours give to a feature of pure noise, in some states. The rest are NaN."""
+    subject, players = population.subject, len(population.live) + 1
+    order = torch.randperm(len(explained), generator=torch.Generator().manual_seed(seed))
+    rows = order[:DECOY_STATES].sort().values
+    asked = explained[rows]
+    game = conditional.nearest(population, asked, subject.quantity(asked.source), seed, decoy=True)
+    game = _restricted(game, subject, asked.keys)
+    values = coalitions.shapley(game, len(rows), players, samples=samples, seed=seed).values
+    control = values.new_full((len(explained), subject.width), torch.nan)
+    return control.index_copy_(0, rows, values[:, -1, 0])
+
+
+def sampled_without_control(
+    population: Population, explained: Rows, samples: int | None, steps: int, seed: int
+) -> Explanation:
     require_positive(steps=steps)
     subject, relies_on = population.subject, [population.describe()]
     first, state_of = distinct(explained.keys)
@@ -199,4 +227,5 @@ def _finished(
     errors = population.spread_out(variance.sqrt())[state_of] if samples else None
     settings = {"method": method, "relies_on": relies_on, "samples": samples, "seed": seed}
     values = population.spread_out(values)[state_of]
+    values = values.where(values.abs() > ROUNDING * full.abs().maximum(empty.abs())[:, None], 0)
     return explanation(population.subject, explained, values, full, empty, errors, settings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from mechrl.shapley.subject import Subject
 EXPLORING = 0.4
 # An episode that runs longer may be stuck, and would take up all of the steps.
 LONGEST_EPISODE = 1000
+LONGEST_LEAP = 16
 
 
 class NeverEndsError(NotApplicableError):
@@ -46,6 +48,29 @@ class Transitions:
             raise ValueError("These rows hold no two steps in a row, and no ending.")
         parts = rollout.actions, rollout.rewards.float(), after.nan_to_num().long()
         return cls(subject.read(rollout).keys, row, *tree.take((*parts, rollout.terminated), row))
+
+    def leaps(self, is_own: Bool[Tensor, " transition"], gamma: float) -> "Leaps":
+        """Each transition, joined with those after it for as long as the agent's action was its own."""
+        count = len(self.row)
+        starting = torch.full((len(self.keys),), -1)
+        starting[self.row[is_own]] = torch.arange(count)[is_own]
+        following = starting[self.after].masked_fill(self.ended, -1)
+        last, reward = torch.arange(count), self.reward.clone()
+        discount = torch.full((count,), gamma)
+        for _ in range(LONGEST_LEAP - 1):
+            goes_on = following[last] >= 0
+            last = following[last].where(goes_on, last)
+            reward += discount * self.reward[last] * goes_on
+            discount[goes_on] *= gamma
+        return Leaps(reward, discount * ~self.ended[last], self.after[last])
+
+
+class Leaps(NamedTuple):
+    """The reward on the way from each transition to the row `after`, and that row's discount."""
+
+    reward: Float[Tensor, " transition"]
+    discount: Float[Tensor, " transition"]
+    after: Int[Tensor, " transition"]
 
 
 def require_markov(subject: Subject, job: str) -> None:

@@ -13,7 +13,7 @@ from mechrl.core.errors import require_memory
 from mechrl.core.files import Stored
 from mechrl.engine.coalitions import CHEAP_PLAYERS
 from mechrl.shapley.conditional import episodes_or_stretches
-from mechrl.shapley.direct import sampled_in
+from mechrl.shapley.direct import sampled_without_control
 from mechrl.shapley.explanation import Explanation, HeldOutCheck, explanation
 from mechrl.shapley.features import FeatureGroups
 from mechrl.shapley.learners import ShapleyModel
@@ -106,9 +106,11 @@ class Explainer(Stored):
         rows = held_out[drawn]
         asked = population.rows[rows]
         orders = None if len(population.live) <= CHEAP_PLAYERS else ORDERS
-        truth = sampled_in(population, asked, orders, steps, seed + 2)
+        truth = sampled_without_control(population, asked, orders, steps, seed + 2)
         noise = truth.values * 0 if truth.errors is None else truth.errors
-        found = (self.explain(population.subject, asked).values - truth.values, truth.values, noise)
+        own = self.explain(population.subject, asked)
+        found = (own.values - truth.values, truth.values, noise)
+        return_error = float((own.full - truth.full).square().mean().sqrt())
         errors, zeros, noises = (each.square().flatten(1).mean(1) for each in found)
         check = HeldOutCheck(
             errors,
@@ -117,6 +119,7 @@ class Explainer(Stored):
             torch.arange(count) if is_listed else episodes_or_stretches(population.rows)[rows],
             1 - float(trained[population.state_of[rows]].float().mean()),
             tuple(truth.settings["relies_on"]),
+            return_error if population.subject.kind == "outcome" else None,
         )
         return replace(self, check=check)
 

@@ -38,6 +38,7 @@ class HeldOutCheck(Stored):
         noises: Of the sampled values' standard errors, which even a perfect explainer would score.
         unseen: The share of these states that training never saw.
         relies_on: What the sampled values themselves rest on.
+        return_error: For outcomes, the root mean squared error of the learned return, `full`.
     """
 
     errors: Float[Tensor, " state"]
@@ -46,6 +47,7 @@ class HeldOutCheck(Stored):
     episode: Int[Tensor, " state"]
     unseen: float
     relies_on: tuple[str, ...]
+    return_error: float | None = None
 
     @property
     def error(self) -> float:
@@ -79,6 +81,8 @@ class HeldOutCheck(Stored):
             if self.zeros.any()
             else "where every sampled value is zero"
         )
+        if self.return_error is not None:
+            against += f". The learned return, `full`, is off by about {self.return_error:.2g}"
         return (
             f"{verdict}Against sampled values on {len(self.errors)} held-out states, "
             f"{self.unseen:.0%} of them unseen in training, the mean squared error is "
@@ -100,6 +104,8 @@ class Explanation(Result):
         shown: Each feature's value in each state; NaN for a group.
         weights: Each state's share of the steady state, if the rows do not stand for that themselves.
         check: For amortised values, the explainer's error on held-out states.
+        control: Where neighbours stand in for matches, the value that an added feature of pure noise
+            gets. It is NaN in all but 64 of the states.
     """
 
     values: Float[Tensor, "state feature *action"]
@@ -114,6 +120,7 @@ class Explanation(Result):
     episode: Int[Tensor, " state"] | None = None
     step: Int[Tensor, " state"] | None = None
     check: HeldOutCheck | None = None
+    control: Float[Tensor, "state *action"] | None = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -129,11 +136,11 @@ class Explanation(Result):
         return self.actual - self.empty - self.values.sum(1)
 
     def action_index(self, action: Action = None) -> Int[Tensor, " state"]:
-        """An action's number in each state. None is the likeliest, or a continuous one's first part."""
+        """An action's number in each state. None is the likeliest, and of several parts the first."""
         if action is not None and not self.actions:
             raise ValueError(f"Only behaviour has actions, and this is {self.settings['kind']}.")
-        if action is None and self.actions and self.settings["discrete"]:
-            return self.actual.argmax(1)
+        if action is None and self.actions and self.settings["choices"]:
+            return self.actual[:, : self.settings["choices"]].argmax(1)
         if action not in (None, *self.actions, *range(len(self.actions))):
             raise UnknownNameError("action", action, self.actions, "Its number works too.")
         number = self.actions.index(action) if isinstance(action, str) else action or 0
@@ -154,6 +161,8 @@ class Explanation(Result):
         if self.episode is not None:
             mean, low, high = grouped_mean(sizes, self.episode)
         columns = {"importance": mean, "low": low.clamp_min(0), "high": high}
+        if self.control is not None:
+            columns["control"] = self.pick(self.control, action).abs().nanmean().expand_as(mean)
         table = pd.DataFrame(
             {"feature": self.features} | {k: x.numpy() for k, x in columns.items()}
         )
@@ -224,6 +233,10 @@ class Explanation(Result):
     def notes(self) -> list[str]:
         """What a reader must know before trusting the numbers."""
         notes = [f"They rely on {'; '.join(self.settings['relies_on'])}."]
+        if not self.values.any():
+            notes.append("Every value is zero: hiding features changes nothing in these states.")
+        elif self.control is not None:
+            notes.append("The control is the importance that an added feature of pure noise gets.")
         if self.unexplained_share > 1e-6:
             notes.append(
                 f"The features leave {self.unexplained_share:.0%} of the output's squared distance "
@@ -254,7 +267,7 @@ def explanation(
         is_full = subject.kind == "outcome" or (subject.complete and not subject.agent.edits)
         actual = full if is_full else subject.quantity(rows.source)
     if len(actions) != subject.width or len(set(actions)) != len(actions):
-        actions = tuple(f"action {number}" for number in range(subject.width))
+        actions = _numbered_actions(subject.width, subject.choices or subject.width)
     if subject.kind != "behaviour":
         actions, parts = (), (values, errors, full, empty, actual)
         values, errors, full, empty, actual = tree.take(parts, (..., 0))
@@ -262,3 +275,9 @@ def explanation(
     shown = features.shown(subject.entries(rows.keys))
     rest = (features.names, actions, shown, rows.weights, rows.episode, rows.step, check)
     return Explanation(values, errors, full, empty, actual, *rest, settings=about)
+
+
+def _numbered_actions(width: int, choices: int) -> tuple[str, ...]:
+    if width == choices:
+        return tuple(f"action {number}" for number in range(width))
+    return tuple(f"part {n // choices}, action {n % choices}" for n in range(width))

@@ -20,6 +20,7 @@ Method: TypeAlias = Literal["auto", "exact", "sampled", "amortised"]
 
 # Rough seconds on one core: a fit, and one unit of each other method's work.
 FITTING, PER_TABLE_ENTRY, PER_COMPARISON, PER_PRODUCT, PER_STEP = 10.0, 1.5e-9, 3e-9, 3e-11, 2e-5
+FITTING_MANY = 40.0  # With many features a fit is slower, and more often fails its check.
 LONGEST_PLAY = 300.0
 
 
@@ -89,4 +90,5 @@ def cheapest(population: Population, explained: Rows, samples: int | None) -> st
                 f"{games * seconds / 60:,.0f} minutes. Pick fewer with at=, or name a method."
             )
         return "sampled"
-    return "amortised" if len(subject.features) > 1 and games * seconds > FITTING else "sampled"
+    fitting = FITTING if players <= CHEAP_PLAYERS else FITTING_MANY
+    return "amortised" if len(subject.features) > 1 and games * seconds > fitting else "sampled"

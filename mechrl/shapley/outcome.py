@@ -35,6 +35,7 @@ def outcome_game(policies: Game, returns: Returns, subject: Subject, keys: Tenso
 
     def game(block: slice, present: Present) -> Worths:
         policy = policies(block, present)
+        policy = policy / policy.sum(-1, keepdim=True)  # Or rounding would pass for an effect.
         reward, again, endless = (part[block] for part in returns)
         chance = (policy * again[:, None]).sum(-1, keepdim=True)
         lost = (policy[:, :, 0] > 1e-20) & endless[:, None]

@@ -7,10 +7,11 @@ Where states never repeat, e cannot come again and they leave it out.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,7 +22,7 @@ from mechrl.core.output import Output
 from mechrl.rollouts.environments import EnvPool
 from mechrl.rollouts.play import Player
 from mechrl.rollouts.rollout import Rollout
-from mechrl.shapley.experience import LONGEST_EPISODE, NeverEndsError, Transitions, draw
+from mechrl.shapley.experience import LONGEST_EPISODE, Leaps, NeverEndsError, Transitions, draw
 from mechrl.shapley.learners import Layout
 from mechrl.shapley.network import Adam, Perceptron
 from mechrl.shapley.outcome import REMEDY
@@ -44,7 +45,7 @@ class Masked(NamedTuple):
 # Visited states, drawn afresh wherever the argument is -1, and a masked policy for each.
 Masking = Callable[[Int[Tensor, " row"]], tuple[Int[Tensor, " row"], Masked]]
 
-TARGET_RATE = 0.1
+TARGET_RATE, SAME_ACTION = 0.1, 1e-4
 # How often the explained state is the one at hand, and the next. Elsewhere little is at stake.
 AT_HAND, NEXT = 0.5, 0.25
 
@@ -88,6 +89,14 @@ class OutcomeLearner(ABC):
     def _estimate(self, picked: Tensor, x: Tensor, after: Tensor) -> tuple[Tensor, Tensor, Masked]:
         """For some transitions, the estimate to improve, and the e and masked policy that it is for."""
 
+    @cached_property
+    def leaps(self) -> Leaps:
+        return self.played.leaps(self._is_own(), self.subject.gamma)
+
+    def _is_own(self) -> Bool[Tensor, " transition"]:
+        """The steps that every explained policy is sure to take, so that a return may run through."""
+        return torch.zeros_like(self.played.ended)
+
     @torch.no_grad()
     def __call__(
         self, states: Int[Tensor, " row"], masked: Masked
@@ -97,14 +106,14 @@ class OutcomeLearner(ABC):
         return (self.centre + self.scale * found).view(len(states), -1, 1)
 
     def update(self, batch_size: int, rate: float) -> None:
-        played = self.played
+        played, leaps = self.played, self.leaps
         picked = torch.randint(len(played.row), (batch_size,), generator=self.generator)
-        x, after = self.state_of[played.row[picked]], self.state_of[played.after[picked]]
+        x, after = self.state_of[played.row[picked]], self.state_of[leaps.after[picked]]
         estimate, e, masked = self._estimate(picked, x, after)
         with torch.no_grad():
             later = self._worth(self.target, after, e if self.revisits else e * 0 - 1, masked)
-            later = (self.centre + self.scale * later) * ~played.ended[picked]
-            wanted = (played.reward[picked] + self.subject.gamma * later - self.centre) / self.scale
+            later = (self.centre + self.scale * later) * leaps.discount[picked]
+            wanted = (leaps.reward[picked] + later - self.centre) / self.scale
         self.optimiser.step(functional.mse_loss(estimate, wanted), rate)
         with torch.no_grad():
             for slow, fast in zip(self.target.parameters, self.network.parameters, strict=True):
@@ -132,6 +141,19 @@ class OffPolicyOutcome(OutcomeLearner):
             return columns, 1 + 2 * actions
         return 2 * columns + 1 + self.tag_size if self.revisits else columns, 1 + actions
 
+    def _is_own(self) -> Bool[Tensor, " transition"]:
+        if self.revisits:
+            return super()._is_own()
+        own, taken = (
+            self.policy[self.state_of[self.played.row]],
+            self._as_policy(self.played.action),
+        )
+        return (own - taken).abs().amax(1) < SAME_ACTION
+
+    def _as_policy(self, action: Tensor) -> Policies:
+        taken = functional.one_hot(action, self.subject.choices) if self.subject.choices else action
+        return taken.float().view(len(action), -1)
+
     def _q(
         self, network: Perceptron, x: Tensor, e: Tensor, masked: Masked, now: Policies
     ) -> Tensor:
@@ -158,8 +180,7 @@ class OffPolicyOutcome(OutcomeLearner):
             chance = torch.rand(len(x), generator=self.generator)
             e = torch.where(chance < AT_HAND, x, after.where(chance < AT_HAND + NEXT, -1))
             e, masked = self.masking(e.where(e < self.visited, -1))
-        taken = functional.one_hot(action, self.subject.choices) if self.subject.choices else action
-        return self._q(self.network, x, e, masked, taken.float().view(len(x), -1)), e, masked
+        return self._q(self.network, x, e, masked, self._as_policy(action)), e, masked
 
 
 class OnPolicyOutcome(OutcomeLearner):

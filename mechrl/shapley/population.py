@@ -17,6 +17,7 @@ from mechrl.shapley.subject import Rows, Subject, part_of
 # A state that was seen once matches only itself, which spreads its credit evenly. These are the
 # largest shares of such rows at which exact matches are allowed, and at which they are chosen.
 LONE_ALLOWED, LONE_CHOSEN, LONE_CHOSEN_FOR_CONCEPTS = 0.9, 0.6, 0.2
+LONE_FELT = 0.2
 # A feature whose value is one of a kind in more rows than this, and in most, is continuous.
 FEW = 64
 
@@ -143,6 +144,8 @@ class Population:
         if self.rows.is_steady_state:
             return f"the given steady state of {len(self):,} states"
         lone = f", {self.lone_share:.0%} of them in states seen once" if self.can_match else ""
+        if self.repeats and self.lone_share > LONE_FELT:
+            lone += ", which evens out the features' values"
         return f"a steady state taken from {len(self.rows):,} steps{lone}"
 
     def spread_out(

@@ -19,7 +19,7 @@ from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
 from mechrl.engine.blocks import row_blocks, run_in_blocks
 from mechrl.rollouts.environments import EnvSource
-from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.rollout import Rollout, TeamPart
 from mechrl.shapley.features import FeatureGroups, FeatureSource, find_features, flatten, unflatten
 
 Kind: TypeAlias = Literal["behaviour", "outcome", "prediction"]
@@ -86,6 +86,7 @@ class Subject:
             )
         if kind not in get_args(Kind):
             raise UnknownNameError("kind", kind, get_args(Kind))
+        _require_one_agent(agent, kind, features)
         if not (0 <= epsilon <= 1 and 0 <= gamma <= 1):
             raise ValueError(f"epsilon and gamma lie from 0 to 1, but got {epsilon} and {gamma}.")
         if kind == "outcome" and env is None and agent.env is None:
@@ -154,11 +155,13 @@ class Subject:
             "edits": list(map(repr, self.agent.edits)),
         }
         about |= {"kind": self.kind, "act": self.act, "epsilon": self.epsilon}
-        return about | {"gamma": self.gamma, "discrete": self.choices > 0}
+        return about | {"gamma": self.gamma, "choices": self.choices}
 
     def read(self, states: Any) -> Rows:
         """A rollout, a steady state or bare observations."""
         is_rollout = isinstance(states, Rollout)
+        if is_rollout and isinstance(self.agent, TeamPart):
+            states = self.agent.view(states)  # A teammate's steps are those at which it acts.
         if is_rollout and not len(states):
             raise ValueError("The rollout has no rows to explain.")
         source = states if is_rollout else self.agent.inputs(states)
@@ -236,6 +239,18 @@ class Subject:
         legal = legal.view(len(legal), *[1] * (policy.ndim - 2), -1)
         kept = ((policy + 1e-30) * legal).unflatten(-1, (-1, self.choices))
         return (kept / kept.sum(-1, keepdim=True)).flatten(-2)
+
+
+def _require_one_agent(agent: Agent, kind: Kind, features: object) -> None:
+    """A team has no one action, and too many entries for any visited state to be near another."""
+    roster = getattr(agent, "roster", None)
+    if roster is not None and (kind != "prediction" or features is None):
+        name = roster.names[0]
+        raise NotApplicableError(
+            f"{agent.name} is a team. Explain one teammate, as in team[{name!r}] or --teammate "
+            f"{name}. To share the team's value among its teammates, use mechrl.teams.attribute or "
+            "`mechrl credit`; among groups of features, pass those with kind='prediction'."
+        )
 
 
 def part_of(source: Rollout | Inputs, rows: Tensor) -> Rollout | Inputs:

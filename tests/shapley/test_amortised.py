@@ -11,7 +11,11 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import shapley
 from mechrl.shapley import importance
+from mechrl.shapley.direct import prepared
+from mechrl.shapley.experience import Transitions
+from mechrl.shapley.front import cheapest
 from mechrl.shapley.learners import kernel_coalitions
+from mechrl.shapley.subject import Subject
 from mechrl.zoo import gridworld, mastermind
 from tests.shapley.tasks import Guess, formula_agent, relative_error
 
@@ -89,6 +93,17 @@ def test_outcomes_of_continuous_states_are_learned(continuous, outcome):
     explainer = shapley.fit(agent, rollout, kind="outcome", **options)
     assert relative_error(explainer(agent, rollout).values, torch.tensor([0.5, 0])) < 0.15
     assert explainer.check.relative.mean < 0.15
+    assert 0 < explainer.check.return_error < 1
+
+
+def test_returns_run_through_the_agents_own_actions():
+    # An episode of four steps with a random third action, then one that is cut short.
+    row, after = torch.arange(6), torch.tensor([1, 2, 3, 0, 5, 6])
+    played = Transitions(torch.zeros(7, 1), row, row, 4.0**row, after, ended=row == 3)
+    leaps = played.leaps(is_own=row != 2, gamma=0.5)
+    assert leaps.reward.tolist() == [1 + 2, 4, 16 + 32, 64, 256 + 512, 1024]
+    assert leaps.discount.tolist() == [0.25, 0.5, 0, 0, 0.25, 0.5]
+    assert leaps.after[leaps.discount > 0].tolist() == [2, 2, 6, 6]
 
 
 def test_coalitions_follow_the_shapley_kernel():
@@ -131,6 +146,10 @@ def test_the_front_door_goes_by_cost():
     assert method(smooth.sign()) == "exact"
     assert method(smooth, at=smooth[:2]) == "sampled"
     assert method(smooth) == "amortised"
+    wide = torch.randn(6000, 14)
+    subject = Subject.of(formula_agent(lambda obs: obs[:, 0], 14), wide, "behaviour")
+    assert cheapest(*prepared(subject, wide, wide[:800]), None) == "sampled"
+    assert cheapest(*prepared(subject, wide, None), None) == "amortised"
     assert method(smooth.sign(), at=smooth[:2]) == "amortised"  # Those were never visited.
     assert method(smooth.sign(), at=smooth.sign()[:2], method="sampled") == "sampled"
 

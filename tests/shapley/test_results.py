@@ -95,6 +95,15 @@ def test_the_command_prints_and_saves(run, capsys, tmp_path):  # noqa: F811
     assert "Did you mean 'guess1_exact'" in run(*common, "--feature", "guess1_exat")
 
 
+def test_a_team_is_explained_by_teammate(run, capsys):  # noqa: F811
+    refusal = run("shapley", "spread")
+    assert "--teammate agent_0" in refusal
+    assert "mechrl credit" in refusal
+    assert not run("shapley", "spread", "--teammate", "agent_1", "--steps", 100, "--states", 2)
+    assert "obs[17]" in capsys.readouterr().out
+    assert "single agent" in run("shapley", "gridworld", "--teammate", "agent_1")
+
+
 def test_the_report_has_panels_and_bars_for_each_step():
     agent = gridworld.load()
     study = Study(agent, None, Budget(300, 2, 50), None, None, 0)

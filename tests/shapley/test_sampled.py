@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 from torch.testing import assert_close
 
@@ -50,7 +51,20 @@ def test_neighbours_find_the_closed_form_for_correlated_gaussians():
     truth = torch.stack([at[:, 0] - told, told, 0 * told], dim=1)
     assert relative_error(found.values, truth) < 0.01
     assert "nearest neighbours" in repr(found)
+    table = found.importance()
+    *told_much, unrelated = table["importance"] / table["control"]
+    assert 0.5 < unrelated < 2 < 4 < min(told_much)
     assert 0.2 < found.values[:, 2].abs().mean() / found.errors[:, 2].mean() < 5
+
+
+def test_the_control_is_what_unrelated_features_get_among_many(tmp_path):
+    states, agent = torch.randn(500, 12), formula_agent(lambda obs: obs[:, 0], 12)
+    shapley.sampled(agent, states, at=states[:70], samples=8).save(tmp_path / "found.safetensors")
+    found = mechrl.load_result(tmp_path / "found.safetensors")
+    table = found.importance()
+    told, *unrelated = table["importance"] / table["control"]
+    assert 0.6 < min(unrelated) < max(unrelated) < 1.6 < 4 < told
+    assert "a feature of noise" in found.plot().title.subtitle[0]
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -89,6 +103,30 @@ def test_play_that_only_a_time_limit_ends_needs_a_discount(agents):
     with pytest.raises(ValueError, match="does not lead to its recorded step"):
         outcome(env=partial(mechrl.make_env, "Pendulum-v1", g=3.0), gamma=0.5)
     assert outcome(gamma=0.5).features == ("cos_angle", "sin_angle", "angular_velocity")
+
+
+def test_outcomes_are_zero_where_no_action_matters(agents):
+    agent = mechrl.load(agents / "sb3-dqn-CartPole-v1/CartPole-v1.zip", env="CartPole-v1")
+    rollout = mechrl.record(agent, steps=200, max_steps=20, sites=[])
+    found = shapley.sampled(
+        agent, rollout, kind="outcome", gamma=0.6, at=rollout[rollout.step == 3]
+    )
+    assert found.full.min() > 2
+    assert not found.values.any()
+    assert "Every value is zero" in repr(found)
+
+
+def test_an_action_of_several_parts_is_shown_by_its_first():
+    def step(obs):  # The second part is always the surer, and reads the other feature.
+        return torch.stack([obs[:, 0], -obs[:, 0], 9 * obs[:, 1], -9 * obs[:, 1]], dim=1)
+
+    grid = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 2).repeat(2, 1)
+    space = spaces.MultiDiscrete([2, 2])
+    agent = mechrl.wrap(nn.Identity(), grid, step=step, action_space=space, act="sample")
+    found = shapley.exact(agent, grid)
+    assert found.actions[2] == "part 1, action 0"
+    assert found.importance()["feature"][0] == "obs[0]"
+    assert found.importance("part 1, action 0")["feature"][0] == "obs[1]"
 
 
 def test_removal_shares_a_product_equally_and_ignores_what_is_not_read():
