@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechrl.core import tree
@@ -125,8 +125,7 @@ def site_of(agent: Agent, concept: Concept) -> SiteInfo:
 def within(concept: Concept, info: SiteInfo) -> Callable[[Rows], Rows]:
     """The orthogonal projection of a site onto a concept."""
     if isinstance(concept, Site):
-        chosen = torch.isin(torch.arange(info.shape.numel()), concept.entries(info.shape))
-        return lambda rows: rows * chosen.view(info.shape).to(rows)
+        return lambda rows: rows * mask_of(concept, info).view(info.shape).to(rows)
 
     def project(rows: Rows) -> Rows:
         basis = concept.basis.flatten(1).to(rows)
@@ -136,6 +135,10 @@ def within(concept: Concept, info: SiteInfo) -> Callable[[Rows], Rows]:
         return (rows.movedim(axis, -1) @ basis.T @ basis).movedim(-1, axis)
 
     return project
+
+
+def mask_of(part: Site, info: SiteInfo) -> Bool[Tensor, " entry"]:
+    return torch.isin(torch.arange(info.shape.numel()), part.entries(info.shape).flatten())
 
 
 def is_per_channel(direction: Direction, info: SiteInfo) -> bool:

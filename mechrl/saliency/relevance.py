@@ -126,6 +126,10 @@ def propagate_blocks(
     named = _weights_by_layer(agent, by_layer)
     by_weight = {weight: by_layer[name] for name in named for weight in named[name]}
     rules = Rules("epsilon" if isinstance(rule, Mapping) else rule, by_weight=by_weight, **options)
+    if rules.gamma != Rules.gamma and {"gamma", "composite"}.isdisjoint(
+        [rules.rule, *by_weight.values()]
+    ):
+        raise ValueError('gamma= has no effect under this rule. Add rule="gamma" or "composite".')
     names, hidden = _sources(question, sites)
     bounds = None if box is None else _bounds(question, names, box)
     for rows in question.blocks():

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 By: TypeAlias = Literal["position", "channel"]
 
 GRID, COMPONENTS, NEIGHBOURS, MOST_CLUSTERS, FEWEST_MAPS, CONTROLS = 21, 32, 10, 8, 30, 3
-# How far a silhouette must be above that of every control.
-MARGIN = 0.05
+# How far a silhouette must be above that of every control. Stretches of play alone make faint ones.
+MARGIN, FAINTEST = 0.05, 0.25
 # The share of a map's links that is spread over all others, so that a few outliers are no cluster.
 FAINT_LINKS = 0.01
 
@@ -56,7 +56,7 @@ class Strategies(Result):
 
     @property
     def is_clear(self) -> bool:
-        return self.silhouette > self.control + MARGIN
+        return _is_clear(self)
 
     def examples(self, strategy: int, count: int = 4) -> Int[Tensor, " example"]:
         """The rows that are most typical of a strategy."""
@@ -102,6 +102,10 @@ class _Split(NamedTuple):
     labels: Int[Tensor, " row"]
 
 
+def _is_clear(split: _Split | Strategies) -> bool:
+    return split.silhouette > max(split.control + MARGIN, FAINTEST)
+
+
 def spray(
     saliency: Saliency,
     *,
@@ -130,59 +134,80 @@ def spray(
         raise UnknownNameError("way to compare maps", by, get_args(By))
     if clusters == 1 or points < FEWEST_MAPS:
         raise ValueError(f"spray needs at least 2 clusters and {FEWEST_MAPS} points.")
-    maps, channels = _shares(saliency, part)
+    maps, channels = _pooled(saliency, part)
     has_map = channels.flatten(1).any(1)
-    views: dict[By, Tensor] = {"position": maps, "channel": channels}
+    views: dict[By, Tensor] = {"position": maps[has_map], "channel": channels[has_map]}
     if by or channels.shape[2] == 1:
         views = {by or "position": views[by or "position"]}
-    # Square roots give the Hellinger distance, under which a small share differs from none.
-    features = {name: (x.sign() * x.abs().sqrt()).flatten(1)[has_map] for name, x in views.items()}
-    splits = [x for name in views for x in _splits(features[name], name, clusters, points, seed)]
+    splits = [x for name in views for x in _splits(views[name], name, clusters, points, seed)]
     if not splits:
         least = max(FEWEST_MAPS, 2 * (clusters or 0))
         raise NotApplicableError(
             f"spray needs at least {least} maps that differ. Explain more rows."
         )
-    best = max(splits, key=lambda x: (x.silhouette > x.control + MARGIN, x.silhouette))
-    labels = best.labels * bool(clusters or best.silhouette > best.control + MARGIN)
+    best = max(splits, key=lambda x: (_is_clear(x), x.silhouette))
+    labels = best.labels * bool(clusters or _is_clear(best))
     labels = labels.bincount().argsort(descending=True, stable=True).argsort()[labels]
-    means = torch.stack([features[best.by][labels == x].mean(0) for x in range(labels.max() + 1)])
+    features = _features(views[best.by])
+    means = torch.stack([features[labels == x].mean(0) for x in range(labels.max() + 1)])
     values, centrality = torch.full((len(maps),), -1), torch.zeros(len(maps))
-    values[has_map], centrality[has_map] = labels, -(features[best.by] - means[labels]).norm(dim=1)
+    values[has_map], centrality[has_map] = labels, -(features - means[labels]).norm(dim=1)
     settings = {**saliency.settings, "by": best.by, "part": saliency.part(part), "seed": seed}
     found = (best.silhouette, best.control, saliency.target, saliency.episode)
-    return Strategies(values, maps, channels, centrality, *found, settings=settings)
+    return Strategies(
+        values, _shares(maps), _shares(channels), centrality, *found, settings=settings
+    )
 
 
-def _shares(saliency: Saliency, part: str | None) -> tuple[Tensor, Tensor]:
-    """Each map by position and by channel, scaled to a total size of 1."""
+def _pooled(saliency: Saliency, part: str | None) -> tuple[Tensor, Tensor]:
+    """Each map by position and by channel."""
     planes = as_planes(saliency.parts[saliency.part(part)], saliency.axes(part))
     maps = saliency.maps(part).float()
     if saliency.axes(part) is not None:
         maps = functional.adaptive_avg_pool2d(maps, tuple(min(x, GRID) for x in maps.shape[1:]))  # type: ignore[arg-type]
     sums, sizes = planes.sum((2, 3)), torch.linalg.vector_norm(planes, 1, (2, 3))
     channels = torch.stack([(sums + sizes).clamp(min=0), (sums - sizes).clamp(max=0)], 1).float()
-    maps, channels = (
-        x / x.abs().sum((1, 2), keepdim=True).clamp(min=1e-30) for x in (maps, channels)
-    )
     return maps, channels
 
 
+def _shares(maps: Float[Tensor, "row a b"]) -> Float[Tensor, "row a b"]:
+    return maps / maps.abs().sum((1, 2), keepdim=True).clamp(min=1e-30)
+
+
+def _features(maps: Float[Tensor, "row a b"]) -> Float[Tensor, "row feature"]:
+    """Square roots give the Hellinger distance, under which a small share differs from none."""
+    roots = _shares(maps).abs().sqrt()
+    # In a vector, even one linear rule gives a clump for each pattern of signs.
+    return (roots if maps.shape[1] == 1 else maps.sign() * roots).flatten(1)
+
+
+def _gaussian_maps(maps: Float[Tensor, "row a b"], random: np.random.Generator) -> Tensor:
+    """Maps with the same mean and covariance. An entry that keeps one sign keeps it here too."""
+    mixing, mean = torch.from_numpy(random.normal(size=(len(maps),) * 2)).float(), maps.mean(0)
+    drawn = mean + torch.tensordot(mixing, maps - mean, 1) / len(maps) ** 0.5
+    return drawn.where((maps > 0).any(0) & (maps < 0).any(0), drawn.abs() * mean.sign())
+
+
 def _splits(
-    features: Float[Tensor, "row feature"], by: By, clusters: int | None, points: int, seed: int
+    maps: Float[Tensor, "row a b"], by: By, clusters: int | None, points: int, seed: int
 ) -> Iterator[_Split]:
     from sklearn.decomposition import PCA
     from sklearn.neighbors import KNeighborsClassifier
 
     # An agent that is stuck repeats one map, which would be its own only neighbour.
-    distinct, random = np.unique(features.numpy().round(5), axis=0), np.random.default_rng(seed)
-    chosen = random.permutation(distinct)[:points]
+    features, random = _features(maps).numpy(), np.random.default_rng(seed)
+    rows = random.permutation(np.unique(features.round(5), axis=0, return_index=True)[1])[:points]
+    chosen = features[rows]
     if len(chosen) < max(FEWEST_MAPS, 2 * (clusters or 0)):
         return
     pca = PCA(min(COMPONENTS, *chosen.shape), random_state=seed).fit(chosen)
-    x, every = pca.transform(chosen), pca.transform(features.numpy())
+    x, every = pca.transform(chosen), pca.transform(features)
     counts = [clusters] if clusters else range(2, min(MOST_CLUSTERS, len(x) // NEIGHBOURS) + 1)
     clouds = [random.normal(size=x.shape) * x.std(0) for _ in range(CONTROLS)]
+    if by == "position":
+        # Shares and their roots make clumps by themselves, so these controls go through them too.
+        drawn = (_features(_gaussian_maps(maps[rows], random)) for _ in range(CONTROLS))
+        clouds += [pca.fit_transform(each.numpy()) for each in drawn]
     found = zip(*(_clusterings(each, list(counts), seed) for each in (x, *clouds)), strict=True)
     for (silhouette, labels), *controls in found:
         nearest = KNeighborsClassifier(1).fit(x, labels).predict(every)

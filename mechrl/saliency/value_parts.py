@@ -21,6 +21,7 @@ from mechrl.saliency.concepts import (
     Concept,
     Rows,
     is_per_channel,
+    mask_of,
     site_of,
     unit_relevance,
 )
@@ -60,7 +61,7 @@ class ValueParts(Result):
     def to_frame(self) -> "pd.DataFrame":
         """Each part's mean, and its `share` of the value's variance. The shares add up to 1.
 
-        `random` is the largest share that a random concept of the same size has.
+        `random` is the largest share that a random other concept of the same size has.
         """
         import pandas as pd
 
@@ -187,16 +188,26 @@ def _top_channels(question: Question, info: SiteInfo, top: int, rules: Any) -> d
 
 
 def _by_entries(parts: Sequence[Site], info: SiteInfo, seed: int | None) -> Split:
-    """With a seed, the parts move to random channels."""
-    entries = torch.arange(info.shape.numel())
-    masks = torch.stack([torch.isin(entries, part.entries(info.shape)) for part in parts])
+    """With a seed, each part moves to a random place outside itself."""
+    masks = torch.stack([mask_of(part, info) for part in parts])
     if (masks.sum(0) > 1).any():
         raise ValueError("Some of the concepts overlap, so their relevance would be counted twice.")
     if seed is not None:
-        generator, axis = torch.Generator().manual_seed(seed), info.channel_axis
-        order = torch.randperm(info.shape[axis], generator=generator)
-        masks = masks.view(-1, *info.shape).index_select(axis + 1, order).flatten(1)
+        generator = torch.Generator().manual_seed(seed)
+        masks = torch.stack([_elsewhere(mask, info, generator) for mask in masks])
     return lambda x, multipliers: (x * multipliers).flatten(1) @ masks.T.to(x)
+
+
+def _elsewhere(mask: Tensor, info: SiteInfo, generator: torch.Generator) -> Float[Tensor, " entry"]:
+    """As many other channels, or else other entries. It is NaN if there are too few."""
+    channels = mask.view(info.shape).movedim(info.channel_axis, 0)
+    units = channels.reshape(len(channels), -1)
+    if not torch.equal(units.any(1), units.all(1)):
+        units = units.reshape(-1, 1)
+    taken, free = int(units[:, 0].sum()), (~units[:, 0]).nonzero()[:, 0]
+    moved = torch.full(units.shape, 0.0 if taken <= len(free) else torch.nan)
+    moved[free[torch.randperm(len(free), generator=generator)[:taken]]] += 1
+    return moved.view(channels.shape).movedim(0, info.channel_axis).flatten()
 
 
 def _by_directions(directions: Sequence[Direction], info: SiteInfo, seed: int | None) -> Split:

@@ -159,6 +159,35 @@ def test_spray_finds_planted_places_and_nothing_in_noise():
         spray(maps_of(values[[1, 2] * 40]))
 
 
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])
+def test_spray_tells_one_linear_rule_from_two(draw):
+    x = draw(300, 7, generator=torch.Generator().manual_seed(0))
+    signs, flag = torch.tensor([1.0, -1] * 3), x[:, :1] > x[:, 0].median()
+    one = x[:, 1:] * signs
+    one = one * one.sum(1, keepdim=True).sign()  # The chosen action's lead.
+    assert len(spray(maps_of(one))) == 1
+    two = one * torch.where(flag == (torch.arange(6) < 3), 1.0, 0.05)
+    assert adjusted_mutual_info_score(flag[:, 0], spray(maps_of(two)).values) > 0.9
+
+
+def test_a_part_is_never_its_own_random_control():
+    def step(x):
+        return x[:, 0, 0], x[:, 0, 0, 0]
+
+    agent = mechrl.wrap(nn.Identity(), torch.zeros(1, 2, 2, 2), step=step, outputs=("q", "value"))
+    for part in (Site("obs")[0], Site("obs")[:, 0]):
+        line = decompose_value(agent, noise(20, 2, 2, 2), {"used": part}).to_frame().iloc[0]
+        assert (line.share, line.random) == pytest.approx((1, 0))
+    everything = decompose_value(agent, noise(20, 2, 2, 2), {"all": Site("obs")})
+    assert everything.to_frame()["random"].isna().all()
+
+
+def test_a_gamma_that_no_rule_uses_is_refused():
+    agent = agent_of(Mlp())
+    with pytest.raises(ValueError, match="no effect"):
+        lrp(agent, situations(agent, 2), gamma=1.0)
+
+
 @cache
 def results():
     agent = agent_of(NETWORKS["gru_cell"](), env=Countdown, name=HOSTILE)

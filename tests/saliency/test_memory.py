@@ -125,6 +125,48 @@ def test_a_cue_that_is_shown_twice_is_found_only_with_older_frames_dropped():
     assert (drop_frames(agent, rows, fill=0, with_older=True).strongest_step == 1).all()
 
 
+class Corridor(gym.Env):
+    """A cue at step 0, and then nothing but faint noise."""
+
+    observation_space, action_space = gym.spaces.Box(-9, 9, (2,)), gym.spaces.Discrete(2)
+
+    def __init__(self, chance=1.0):
+        self.chance = chance
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([1 + self.chance * self.np_random.normal(), 0]), {}
+
+    def step(self, action):
+        return np.float32([0, self.chance * self.np_random.normal() / 50]), 0.0, False, False, {}
+
+
+def in_the_corridor(length, chance=1.0):
+    def step(x, cue):
+        cue = cue + x[:, :1]
+        return F.pad(cue + x[:, 1:], (0, 1)), cue
+
+    options = {"outputs": ("q", "state"), "state": torch.zeros(1)}
+    agent = mechrl.wrap(nn.Identity(), torch.zeros(1, 2), step=step, **options)
+    env = partial(Corridor, chance)
+    rollout = mechrl.record(agent, env, steps=6 * length, max_steps=length, sites=[])
+    return agent, rollout[rollout.step == length - 1]
+
+
+@pytest.mark.parametrize("fill", [None, 0.0])
+def test_a_cue_beyond_the_usual_lags_is_not_taken_for_no_memory(fill):
+    agent, rows = in_the_corridor(25)
+    assert drop_frames(agent, rows, target=first_q, fill=fill).reach() == 24
+    short = drop_frames(agent, rows, target=first_q, fill=fill, lags=8)
+    assert short.older > 0.9
+    with pytest.raises(ValueError, match="mostly on steps more than 8 back"):
+        short.reach()
+
+
+def test_episodes_that_are_all_alike_lend_frames_from_other_steps():
+    assert drop_frames(*in_the_corridor(6, chance=0.0), target=first_q).strongest_lag == 5
+
+
 class LooksBack(nn.Module):
     """One head, which attends to the token `lag` steps before each, or else to the first."""
 
@@ -163,6 +205,8 @@ def test_a_stack_of_frames_is_recognised_either_way_round(newest_last):
     rollout = mechrl.record(agent, stacked, steps=20, sites=[])
     for method in (drop_frames, state_gradients):
         assert method(agent, rollout).curve.tolist() == [0, 0, 1]
+    assert drop_frames(agent, rollout).strongest_step[:5].tolist() == [0, 0, 0, 1, 2]
+    assert drop_frames(agent, rollout, lags=1).older == 1
 
 
 @pytest.mark.parametrize("kind", RECURRENT)

@@ -36,7 +36,8 @@ def drop_frames(
     Past actions and rewards stay as they were. The cost grows with the square of `lags`.
 
     Args:
-        lags: How far back to look. The default is the whole window or stack, or else 16 steps.
+        lags: How far back to look. The default is the whole window or stack, or else 16 steps,
+            which double up to 64 while the target rests mostly on older ones.
         fill: A number to blank the frame with. By default the frame of the same step in another
             episode stands in, so that only what differs between episodes counts.
         with_older: Replace all older frames too, and count what each adds. Then a cue that is

@@ -18,11 +18,12 @@ from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks
 from mechrl.rollouts.rollout import Rollout
-from mechrl.saliency.memory.horizon import Horizon
+from mechrl.saliency.memory.horizon import MOSTLY, Horizon
 from mechrl.saliency.memory.timeline import Timeline
 from mechrl.saliency.question import Question
 
-USUAL_LAGS = 16
+# The default is the first of these that holds most of the effect.
+USUAL_LAGS = (16, 32, 64)
 
 
 class Past(ABC):
@@ -58,9 +59,9 @@ class Past(ABC):
     def target(self, memory: Tree, frame: Tree, among: Tensor) -> Float[Tensor, " point"]:
         """The target, given the present frame."""
 
-    def memories(self, frames: list[Tree]) -> list[Tree]:
+    def memories(self, frames: list[Tree], start: Tree = None) -> list[Tree]:
         """By lag, the memory with which each of these frames is met."""
-        found = [self.start]
+        found = [self.start if start is None else start]
         for lag in range(self.lags, 0, -1):
             after = self.advance(found[0], frames[lag], lag, self.every)
             found.insert(0, _where(self.seen[:, lag], after, found[0]))
@@ -157,11 +158,14 @@ class Inquiry:
         most = self._most_lags()
         if most == 0:
             raise NotApplicableError("These rows are all first steps, which have no past.")
-        self.lags = min(
-            most, lags or (USUAL_LAGS if agent.recurrent and not agent.window else most)
-        )
-        self.is_cut, self.seed, self.fill = self.lags < most, seed, fill
+        self.seed, self.fill = seed, fill
         self._luck = torch.rand(draws, len(rollout), generator=torch.Generator().manual_seed(seed))
+        is_unbounded = agent.recurrent and not agent.window
+        for tried in (lags,) if lags else USUAL_LAGS if is_unbounded else (most,):
+            self.lags, self.is_cut = min(tried, most), tried < most
+            self.older = self._older() if self.is_cut else 0.0
+            if self.older <= MOSTLY:
+                break
 
     def stand_ins(self, past: Past) -> Iterator[list[Tree]]:
         """For each draw, a frame by lag to compare the real one with."""
@@ -170,6 +174,30 @@ class Inquiry:
             return
         for luck in self._luck[:, past.rows.cpu()]:
             yield past.frames_of(self.timeline.elsewhere(past.earlier, luck))
+
+    @torch.no_grad()
+    def _older(self) -> float:
+        """The effect of replacing all that is older than `lags`, over that of replacing everything."""
+        moved = torch.zeros(2)
+        for past in self._pasts(self.question):
+            frames = next(self.stand_ins(past))
+            start = self._other_start(past)
+            cases = (past.frames, past.start), (past.frames, start), (frames, start)
+            real, *others = (
+                past.target(past.memories(*case)[0], case[0][0], past.every) for case in cases
+            )
+            moved += (torch.stack(others) - real).abs().sum(1).cpu()
+        return float((moved[0] / moved[1]).nan_to_num().clamp(max=1))
+
+    def _other_start(self, past: Past) -> Tree:
+        """The memory before the first draw's stand-ins. With `fill`, it is a blank one."""
+        rows = self.timeline.elsewhere(past.earlier, self._luck[0, past.rows.cpu()])
+        if isinstance(past, Stacked):
+            other = self.timeline[rows[:, 0]].obs.to(past.start)
+            return other if self.fill is None else torch.full_like(other, self.fill)
+        first = self.timeline.whole.step.argmin().expand(len(rows))
+        other = self.timeline[rows[:, -1] if self.fill is None else first]
+        return _where(past.seen[:, -1], past.agent.inputs(other.inputs).state, past.start)
 
     def _most_lags(self) -> int:
         agent, longest = self.question.agent, int(self.rollout.step.max())
@@ -211,6 +239,7 @@ class Inquiry:
             "method": method,
             "target": self.question.target_name,
             "cut": self.is_cut,
+            "older": self.older,
             "seed": self.seed,
         }
         episode, step = self.rollout.episode, self.rollout.step

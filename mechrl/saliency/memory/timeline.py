@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechrl.core import tree
 from mechrl.rollouts.concepts import time_order
 from mechrl.rollouts.rollout import Rollout
 
@@ -61,15 +62,28 @@ class Timeline:
         return found
 
     def elsewhere(self, rows: Int[Tensor, "row lag"], luck: Float[Tensor, " row"]) -> Tensor:
-        """The same steps of another episode, or if none lasts so long, another stretch of this one."""
+        """The same steps of another episode, or else another stretch of this one.
+
+        That is when no other lasts so long, or when they are all alike.
+        """
         ids, lengths = self.whole.episode[self.order].unique_consecutive(return_counts=True)
         own, steps = torch.searchsorted(ids, self.whole.episode[rows[:, 0]]), self.whole.step[rows]
         ordered, longest = (-lengths).sort(stable=True)
         count = torch.searchsorted(ordered, -steps[:, 0]).clamp(min=1)
         other = longest[(longest.argsort()[own] + 1 + (luck * (count - 1)).long()) % count]
+        other = own if self._repeats_one_episode else other
         shift = torch.where(other == own, 1 + (luck * (lengths[own] - 1)).long(), 0)
         steps = (steps + shift[:, None]) % lengths[other, None]
         return self.order[(lengths.cumsum(0) - lengths)[other, None] + steps]
+
+    @cached_property
+    def _repeats_one_episode(self) -> bool:
+        """As a greedy agent does in a game without chance."""
+        step = self.whole.step[self.order]
+        longest = self.order[(step.argmax() - step.max() + step).clamp(min=0)]
+        chunks = zip(self.order.split(PAIRS_CHECKED), longest.split(PAIRS_CHECKED), strict=True)
+        leaves = ((tree.leaves(self[a].obs), tree.leaves(self[b].obs)) for a, b in chunks)
+        return all(all(map(torch.equal, *pair)) for pair in leaves)
 
     @cached_property
     def stack(self) -> Stack | None:
