@@ -15,7 +15,9 @@ def snippets(page):
 def runs_on_its_own(page):
     """Other pages start from the reader's own network or files."""
     first = next(iter(snippets(page)), "")
-    return "import mechrl" in first and re.search(r'mechrl\.load\("(pong|memory-|maze|spread|speaker|gridworld|mastermind)', first)
+    return "import mechrl" in first and re.search(
+        r'mechrl\.load\("(pong|memory-|maze|spread|speaker|gridworld|mastermind)', first
+    )
 
 
 PAGES = sorted(filter(runs_on_its_own, [ROOT / "README.md", *ROOT.glob("docs/*.md")]))

@@ -44,7 +44,7 @@ class Site:
         """The flat positions, within one row, that the index picks."""
         everything = torch.arange(shape.numel()).reshape(shape)
         try:
-            return everything if self.index is None else everything[self.index]
+            return everything if self.index is None else everything[self.index].contiguous()
         except IndexError as error:
             raise IndexError(f"{self} does not fit a site of shape {tuple(shape)}.") from error
 

@@ -11,13 +11,13 @@ from mechrl.core import targets, tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import as_tensor
+from mechrl.core.layout import as_planes
 from mechrl.counterfactuals.branches import Behaviour, Branch, Branches, policy_distance
 from mechrl.counterfactuals.branching import branch
 from mechrl.counterfactuals.changes import Change
 from mechrl.counterfactuals.verdicts import SIGNS, HypothesisTest
 from mechrl.rollouts.environments import Env, EnvSource
 from mechrl.saliency.faithfulness import Method, explain, method_name, resolved
-from mechrl.saliency.layout import as_planes
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.pointing import covered
 from mechrl.saliency.question import Question

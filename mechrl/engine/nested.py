@@ -6,7 +6,6 @@ stage that masks the pixel, and the stages are summed up.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -21,10 +20,10 @@ from mechrl.core import tree
 from mechrl.core.output import Output
 from mechrl.engine.graph import Ref, bind
 from mechrl.engine.masking import Canvas, masked_effects
-from mechrl.engine.variants import CHUNK_ENTRIES, VARIANTS_CHECKED, Block, Variants, agree
+from mechrl.engine.variants import VARIANTS_CHECKED, Block, Variants, agree
 
 # All stages of a few rows are held at once.
-MOST_ENTRIES = 25_000_000
+USUAL_ENTRIES, MOST_ENTRIES = 2_000_000, 25_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +86,7 @@ def _by_stages(block: Block, canvas: Canvas, masks: Nested) -> Float[Tensor, "ro
     hooked = _on_hooks(block, canvas, sample, fill[sample], scattered == 0)
     if not agree(outputs(sample, scattered, 1), hooked):
         return None
-    scores, at_once = [], max(CHUNK_ENTRIES["cpu"] // (masks.count * base[0].numel()), 1)
+    scores, at_once = [], max(USUAL_ENTRIES // (masks.count * base[0].numel()), 1)
     for rows in torch.arange(len(own)).tensor_split(max(len(own) // max(at_once, 2), 1)):
         after = block.measure(outputs(rows, stages[rows], masks.count), rows.repeat(masks.count))
         scores.append(after.view(masks.count, -1).T)
@@ -171,7 +170,9 @@ class _Spreader:
         inside = (y >= 0) & (y < size[0]) & (x >= 0) & (x < size[1])
         self.reaches = torch.from_numpy(inside).flatten(2).flatten(0, 1)
         self.position = torch.from_numpy((y * size[1] + x) * inside).int().view_as(self.reaches)
-        self._fixed = cache(self._parts_of_the_matrix)
+        ones = self.reaches.to(self.weight).flatten().repeat(len(self.weight)).numpy()
+        columns = np.arange(len(ones) + 1, dtype=np.int32)
+        self._matrix = (ones, np.zeros_like(columns[1:]), columns)
 
     def __call__(
         self,
@@ -185,28 +186,24 @@ class _Spreader:
         change, stages = (
             rearrange(
                 _placed(x, self.padding, self.canvas),
-                "n c (y py) (x px) -> (py px) (n y x) c",
+                "n c (y py) (x px) -> n (py px) (y x) c",
                 **self.phases,
             )
             for x in (change, stages[:, None].int())
         )
-        parts = torch.bmm(change, self.weight).view(-1, base.shape[1])
-        positions, weights, columns = self._fixed(len(base))
-        per_stage = len(base) * self.size[0] * self.size[1]
-        slots = torch.add(positions, stages, alpha=per_stage).flatten().numpy()
-        # A sparse product adds up short rows twice as fast as index_add_ does.
-        adds = csc_array((weights, slots, columns), shape=((count + 1) * per_stage, len(parts)))
-        outputs = torch.from_numpy(adds @ parts.numpy()).view(count + 1, len(base), *self.size, -1)
-        outputs[0] += base.permute(0, 2, 3, 1)
-        for before, now in pairwise(outputs[:count].numpy()):  # Many times as fast as cumsum.
-            now += before
-        return outputs[:count].flatten(0, 1).permute(0, 3, 1, 2)
-
-    def _parts_of_the_matrix(self, rows: int) -> tuple[Tensor, np.ndarray, np.ndarray]:
-        first = torch.arange(rows, dtype=torch.int).view(-1, 1, 1) * self.size[0] * self.size[1]
-        weights = self.reaches.to(self.weight).flatten().repeat(len(self.weight) * rows).numpy()
-        columns = np.arange(len(weights) + 1, dtype=np.int32)
-        return (first + self.position).flatten(0, 1), weights, columns
+        per_stage, weight = self.size[0] * self.size[1], self.weight.numpy()
+        changes, joins, position = change.numpy(), stages.numpy(), self.position.numpy()
+        outputs = base.new_empty(count, len(base), *self.size, base.shape[1])
+        sums, bases = outputs.numpy(), base.permute(0, 2, 3, 1).numpy()
+        adds = csc_array(self._matrix, ((count + 1) * per_stage, len(self._matrix[0])))
+        # Row by row the parts stay in the processor's cache, which is three times as fast.
+        for row, total in enumerate(bases):
+            adds.indices = (position + joins[row] * per_stage).ravel()
+            # A sparse product adds up short rows twice as fast as index_add_ does.
+            added = adds @ (changes[row] @ weight).reshape(adds.shape[1], -1)
+            for stage, part in enumerate(added.reshape(-1, *total.shape)[:count]):
+                total = np.add(total, part, out=sums[stage, row])
+        return outputs.flatten(0, 1).permute(0, 3, 1, 2)
 
 
 def _placed(picture: Tensor, corner: Sequence[int], size: Sequence[int]) -> Tensor:

@@ -95,6 +95,13 @@ class Block:
             sites = [*variants.sites, *variants.read]
             self.output = self.agent.run(self.inputs, sites, self._edit_context(self._every_row))
         self.activations = self.output.cache or {}
+        self._target_context = variants.target_context
+        if isinstance(rows, slice) and len(self.inputs) == len(variants.inputs):
+            # The whole batch has just been run, so a target's baseline needs no pass of its own.
+            own, read = replace(self.output, cache=None), self._target_context.read_unedited
+            self._target_context = replace(
+                self._target_context, read_unedited=lambda sites: read(sites) if sites else own
+            )
         self.before = self.measure(self.output, self._every_row)
 
     @torch.no_grad()
@@ -214,7 +221,7 @@ class Block:
 
     def measure(self, output: Output, rows: Int[Tensor, " variant"]) -> Float[Tensor, " variant"]:
         """The target, if these rows of the block gave `output`."""
-        context = replace(self.variants.target_context, rows=self._source_rows[rows])
+        context = replace(self._target_context, rows=self._source_rows[rows])
         return self.variants.measure(output, context)
 
 

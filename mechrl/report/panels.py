@@ -132,6 +132,8 @@ def steering(curve: SteeringCurve, concept: str, play: Mapping[str, Any]) -> Pan
             f" Its mean {concept} changes by {up:+.3g}, and by {down:+.3g} the other way: {beats} "
             "than for random directions."
         )
+        if up.high < 0 or down.low > 0:
+            moved += " That is against the push, as if the agent corrected for what it is told."
     finding = (
         f"Steering {site} toward high {concept} at strength {strongest:g} changes the return by "
         f"{returns:+.3g}; random directions of that size change it by {random:+.3g}.{moved}"
@@ -195,9 +197,11 @@ def circuit(found: Circuit, arguments: str) -> Panel:
 
 def circuit_play(trial: Trial, play: Mapping[str, Any]) -> Panel:
     _, own, random, _ = trial.arms
+    verdict = "It plays better" if trial.matters else "It is not shown to play better"
     finding = (
         f"Playing with that circuit alone changes the return by {trial.change(own):+.3g}; with random "
-        f"circuits of its size, by {trial.change(random):+.3g}."
+        f"circuits of its size, by {trial.change(random):+.3g}. {verdict} than both those and random "
+        "actions."
     )
     caption = (
         "The same seeds: intact, with each kind of circuit, and with uniformly random actions."

@@ -14,6 +14,7 @@ from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import UnknownNameError, require_memory
 from mechrl.core.inputs import Inputs, as_tensor
+from mechrl.core.layout import picture_axes
 from mechrl.core.output import Output
 from mechrl.core.sites import Site, as_site
 from mechrl.core.tree import Tree
@@ -129,7 +130,7 @@ class Rollout:
             return 0
         usual = len(shape) - 1
         if len(shape) == 3:  # A picture's colours may come last.
-            usual = 2 if column.startswith("obs") and shape[2] < shape[0] else 0
+            usual = 2 if column.startswith("obs") and picture_axes(shape) == (0, 1) else 0
         return int(self.settings.get("channel_axes", {}).get(name, usual))
 
     def read(self, name: str) -> Tensor:

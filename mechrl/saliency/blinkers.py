@@ -11,6 +11,7 @@ from mechrl.core import targets, tree
 from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.inputs import Inputs
+from mechrl.core.layout import spread
 from mechrl.core.tree import Tree
 from mechrl.rollouts.arms import play_arms
 from mechrl.rollouts.environments import EnvSource
@@ -24,7 +25,6 @@ from mechrl.saliency.faithfulness import (
     order_keys,
     resolved,
 )
-from mechrl.saliency.layout import spread
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Question
 

@@ -13,13 +13,13 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.inputs import as_tensor
+from mechrl.core.layout import as_planes, picture_axes
 from mechrl.rollouts.branching import LocalPool, revisit
 from mechrl.rollouts.concepts import entry_names
 from mechrl.rollouts.environments import Env, EnvSource, env_name, is_atari, plain_name
 from mechrl.rollouts.games import SCREEN_BOXES, Box, ready_made_labels
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.sight import can_observe, frames_stacked, observe, observe_screen
-from mechrl.saliency.layout import as_planes, picture_axes
 
 # By object: top, left, bottom and right in each row, the last two exclusive. NaN is out of sight.
 Boxes: TypeAlias = dict[str, Float[Tensor, "batch 4"]]

@@ -9,13 +9,13 @@ from torch import Tensor
 from mechrl.core import targets
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError
+from mechrl.core.layout import Axes
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.masks import Enlarged
 from mechrl.saliency.fields import Grid, cell_centres
 from mechrl.saliency.filters import filtered, interpolation
 from mechrl.saliency.gradients import real_gradients
-from mechrl.saliency.layout import Axes
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Question
 from mechrl.saliency.result import Saliency

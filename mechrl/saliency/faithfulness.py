@@ -15,9 +15,9 @@ from mechrl.core.agent import Agent
 from mechrl.core.errors import UnknownNameError
 from mechrl.core.inputs import as_tensor
 from mechrl.core.intervals import Estimate, grouped_mean
+from mechrl.core.layout import as_planes
 from mechrl.core.tree import Tree
 from mechrl.saliency.boxes import Boxes
-from mechrl.saliency.layout import as_planes
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.methods import METHODS
 from mechrl.saliency.question import Question, as_float

@@ -8,12 +8,12 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from mechrl.core.errors import NotApplicableError, UnknownNameError
+from mechrl.core.layout import FEW_CELLS, Axes, as_planes, checked_axes, part_named, spread
 from mechrl.core.targets import Target, checked
 from mechrl.engine.masking import Canvas, masked_effects
 from mechrl.engine.masks import Drawn, Masks
 from mechrl.saliency.continuous import takes_fractions
 from mechrl.saliency.filters import filtered, gaussian
-from mechrl.saliency.layout import FEW_CELLS, Axes, as_planes, checked_axes, part_named, spread
 from mechrl.saliency.question import Question, as_float
 from mechrl.saliency.result import Saliency
 

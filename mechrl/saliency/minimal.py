@@ -10,12 +10,12 @@ from torch import Tensor
 from mechrl.core import targets
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, UnknownNameError, require_positive
+from mechrl.core.layout import Axes, part_named, spread
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.gradients import value_and_gradient
 from mechrl.saliency.filters import filtered, interpolation
 from mechrl.saliency.gradients import real_points, require_connected
-from mechrl.saliency.layout import Axes, part_named, spread
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Question, as_float
 from mechrl.saliency.result import Saliency

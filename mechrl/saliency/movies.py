@@ -19,12 +19,12 @@ from mechrl.core.agent import Agent
 from mechrl.core.errors import DivergedError, NotApplicableError, require_positive
 from mechrl.core.files import PathLike, replacing
 from mechrl.core.inputs import Inputs
+from mechrl.core.layout import as_planes
 from mechrl.rollouts.concepts import entry_names
 from mechrl.rollouts.environments import EnvSource, plain_name
 from mechrl.rollouts.video import Shot, shots
 from mechrl.saliency.encoding import WRITERS
 from mechrl.saliency.heads import actor_and_critic, usual_method
-from mechrl.saliency.layout import as_planes
 from mechrl.saliency.overlays import BACKDROP, LOWERS, RAISES, limits_of, paint, picture_of
 from mechrl.saliency.result import Saliency
 from mechrl.saliency.screens import Region, locate

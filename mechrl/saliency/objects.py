@@ -12,12 +12,12 @@ from mechrl.core import targets
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_memory
 from mechrl.core.inputs import as_tensor
+from mechrl.core.layout import Axes, box_masks
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.masks import Drawn
 from mechrl.rollouts.rollout import Rollout
 from mechrl.saliency.boxes import object_boxes
-from mechrl.saliency.layout import Axes, box_masks
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Question
 from mechrl.saliency.result import Saliency

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError
-from mechrl.saliency.layout import FEW_CELLS, as_planes
+from mechrl.core.layout import FEW_CELLS, as_planes
 from mechrl.saliency.screens import Region, locate
 
 if TYPE_CHECKING:

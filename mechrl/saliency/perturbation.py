@@ -14,12 +14,12 @@ from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_memory, require_positive
 from mechrl.core.inputs import Context
+from mechrl.core.layout import Axes, part_named, picture_axes
 from mechrl.core.output import Output
 from mechrl.core.targets import PerRow, Target
 from mechrl.core.tree import Tree
 from mechrl.engine.masks import Separable
 from mechrl.saliency.filters import filtered, gaussian, interpolation
-from mechrl.saliency.layout import Axes, part_named, picture_axes
 from mechrl.saliency.masking import BLUR_PER_RADIUS, Masker
 from mechrl.saliency.question import Question, as_float
 from mechrl.saliency.result import Saliency

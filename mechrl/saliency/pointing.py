@@ -11,9 +11,9 @@ from torch import Tensor
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.inputs import as_tensor
 from mechrl.core.intervals import Estimate
+from mechrl.core.layout import box_masks
 from mechrl.core.result import Result
 from mechrl.saliency.faithfulness import Maps, by_episode, episodes_of, maps_of
-from mechrl.saliency.layout import box_masks
 
 if TYPE_CHECKING:
     import altair as alt

@@ -10,13 +10,13 @@ from jaxtyping import Float, Int, UInt8
 from torch import Tensor
 
 from mechrl.core import tree
+from mechrl.core.layout import Axes, as_planes, part_named, picture_axes
 from mechrl.core.result import Result
 from mechrl.core.tree import Tree
 from mechrl.rollouts.concepts import MAX_OBSERVATION_ENTRIES, entry_names
 from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.video import pictures_of
-from mechrl.saliency.layout import Axes, as_planes, part_named, picture_axes
 from mechrl.saliency.overlays import limits_of
 
 if TYPE_CHECKING:

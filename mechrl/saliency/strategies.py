@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechrl.core.errors import NotApplicableError, UnknownNameError, require_positive
+from mechrl.core.layout import as_planes
 from mechrl.core.result import Result
-from mechrl.saliency.layout import as_planes
 from mechrl.saliency.result import Saliency
 
 if TYPE_CHECKING:

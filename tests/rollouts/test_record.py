@@ -243,3 +243,11 @@ def test_interleaved_episodes_from_elsewhere_get_their_own_steps():
         mechrl.Rollout.from_tensors({"h": np.zeros((4, 2))}, episode=[0] * 5)
     with pytest.raises(KeyError, match="No recorded site is named 'g'"):
         rollout["g"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((4, 84, 84), 0), ((84, 96, 3), 2), ((7, 7, 20), 2), ((20, 7, 7), 0)]
+)
+def test_a_pictures_channels_are_told_by_its_shape(shape, axis):
+    rollout = mechrl.Rollout.from_tensors({}, [0], obs=torch.zeros(1, *shape))
+    assert rollout.channel_axis("obs") == axis

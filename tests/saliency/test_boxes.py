@@ -8,8 +8,8 @@ from torch import nn
 
 import mechrl
 from mechrl.core.errors import NotApplicableError
+from mechrl.core.layout import box_masks
 from mechrl.saliency.boxes import object_boxes, screen_to_picture
-from mechrl.saliency.layout import box_masks
 from tests.support import a3c, dueling_dqn
 
 

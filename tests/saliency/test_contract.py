@@ -11,8 +11,8 @@ import mechrl
 from mechrl import targets
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError
+from mechrl.core.layout import picture_axes
 from mechrl.saliency import METHODS, Saliency
-from mechrl.saliency.layout import picture_axes
 from tests.support import a3c
 from tests.support.data import noise
 from tests.support.dt import load_dt
