@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from mechrl.zoo import NAMES
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -15,9 +17,7 @@ def snippets(page):
 def runs_on_its_own(page):
     """Other pages start from the reader's own network or files."""
     first = next(iter(snippets(page)), "")
-    return "import mechrl" in first and re.search(
-        r'mechrl\.load\("(pong|memory-|maze|spread|speaker|gridworld|mastermind)', first
-    )
+    return "import mechrl" in first and any(f'mechrl.load("{name}"' in first for name in NAMES)
 
 
 PAGES = sorted(filter(runs_on_its_own, [ROOT / "README.md", *ROOT.glob("docs/*.md")]))
