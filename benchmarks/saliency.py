@@ -59,7 +59,7 @@ def jobs(net):
 
     return {
         "occlusion": (
-            ours(saliency.occlusion, window=4, stride=4),
+            ours(saliency.occlusion, window=4, stride=4, fill=0.0),
             lambda x, copies: attr.Occlusion(net).attribute(
                 x, (4, 4, 4), (4, 4, 4), target=0, perturbations_per_eval=copies
             ),
