@@ -81,13 +81,10 @@ def timeline_of(agent: Agent, env: EnvSource, shown: Rollout) -> Timeline:
     value = outputs.value if outputs.q is None or outputs.value is not None else outputs.q.amax(-1)
     if value is not None and value.ndim == 1:
         timeline.lines["Value"] = Series(["value"], value)
-        # The agent's discount is not known, so this is the TD error without it.
-        surprise = rewards[:-1] + value.diff()
-        if len(surprise):
-            padded = torch.cat([surprise, torch.tensor([math.nan])])
-            timeline.lines["Surprise"] = Series(["reward plus change in value"], padded)
-            timeline.bookmarks["Best surprise"] = int(surprise.argmax())
-            timeline.bookmarks["Worst surprise"] = int(surprise.argmin())
+        # Not the TD error: the agent's discount, and the scale of its rewards, are not known.
+        for name, change in (("rise", value.diff()), ("fall", -value.diff())):
+            if (change > 0).any():
+                timeline.bookmarks[f"Largest {name} in value"] = int(change.argmax())
     timeline.lines["Reward"] = Series(["reward"], rewards)
     return timeline
 

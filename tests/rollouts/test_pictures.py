@@ -60,16 +60,15 @@ def test_an_environment_that_does_not_repeat_itself_gets_no_pictures():
         pictures_of(agent, Unseeded, mechrl.record(agent, Unseeded, 9))
 
 
-def test_the_timeline_holds_each_steps_decision_and_surprise():
+def test_the_timeline_holds_each_steps_decision_and_value():
     agent = dithering_agent()
     shown = mechrl.record(agent, Brightness, 9)
     timeline = timeline_of(agent, Brightness, shown)
     (bars,) = timeline.bars.values()
     assert bars.to_json()["marked"] == [f"action {n}" for n in shown.actions.tolist()]
     torch.testing.assert_close(bars.values[0], agent.module.bias.softmax(0))
-    expected = (5 * shown.actions + shown.rewards)[:-1]
-    assert timeline.lines["Surprise"].to_json()["values"] == [*expected[:, None].tolist(), [None]]
-    assert timeline.bookmarks["Best surprise"] == expected.argmax()
+    assert timeline.lines["Value"].to_json()["values"] == shown.obs.tolist()
+    assert timeline.bookmarks == {"Largest rise in value": shown.actions[:-1].argmax()}
 
 
 def test_a_wide_series_keeps_its_largest_columns_in_order():
