@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.actions import Act, Actions
+from mechrl.core.detour import Visitor
 from mechrl.core.edits import Condition, Edit, Rows, Splice
 from mechrl.core.inputs import Context, Inputs, as_tensor, conform
-from mechrl.core.network import Network, Visitor
+from mechrl.core.network import Network
 from mechrl.core.output import Output
 from mechrl.core.sites import Site, Sites, as_site
 from mechrl.core.tree import Tree

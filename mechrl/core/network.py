@@ -18,8 +18,6 @@ from mechrl.core.survey import RECURRENT_KINDS, survey
 from mechrl.core.tap import Tap
 from mechrl.core.tree import Tree
 
-__all__ = ["Network", "Visitor"]
-
 
 class Network:
     """Hooks and a full forward pass: the definition of the right answer for every method.

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from mechrl.core import tree
 from mechrl.core.agent import Agent
+from mechrl.core.detour import Visitor
 from mechrl.core.edits import Rows
 from mechrl.core.errors import NotApplicableError, UnknownNameError, require_positive
 from mechrl.core.inputs import Inputs, as_tensor
-from mechrl.core.network import Network, Visitor
+from mechrl.core.network import Network
 from mechrl.core.sites import SiteInfo
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks, site_means

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jinja2
 from markupsafe import Markup
 from PIL import Image
 
 from mechrl import sae
 from mechrl.core.agent import Agent
-from mechrl.report.page import Panel
+from mechrl.report.page import Panel, keywords, render
 from mechrl.report.timeline import action_names, data_uri
 from mechrl.rollouts.environments import EnvSource
 from mechrl.sae import Card, Cards, Fidelity
@@ -58,7 +57,7 @@ def fidelity(found: Fidelity, made_by: str, play: Mapping[str, Any]) -> Panel:
         "in random directions, and held at its mean. Features say little about an agent that cannot "
         "play through them."
     )
-    options = ", ".join(f"{name}={value!r}" for name, value in play.items())
+    options = keywords(play)
     code = f"{made_by}\nmechrl.sae.evaluate(sae, rollout, env, {options})"
     return Panel("Whether it plays through a sparse autoencoder", [finding], found, caption, code)
 
@@ -82,15 +81,11 @@ def browser(cards: Cards, linked_rows: int = 0) -> Panel:
         "strongest steps of different episodes, then one step from each sixth of its activations. "
         "At a feature map, a box marks the receptive field."
     )
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("mechrl.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    extra = templates.get_template("features.html").render(
-        cards=list(map(_shown, cards)), measure=cards.settings["measure"], linked_rows=linked_rows
+    extra = render(
+        "features.html",
+        cards=list(map(_shown, cards)),
+        measure=cards.settings["measure"],
+        linked_rows=linked_rows,
     )
     asked, seed = len(cards) + len(cards.dead), cards.settings["seed"]
     code = f"mechrl.sae.cards(sae, rollout, {asked}, seed={seed})"

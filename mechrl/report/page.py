@@ -49,22 +49,30 @@ class Report:
         return [finding for panel in self.panels for finding in panel.findings]
 
     def to_html(self) -> str:
-        templates = jinja2.Environment(
-            loader=jinja2.PackageLoader("mechrl.report", "."),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        return templates.get_template("template.html").render(
-            report=self, chart=_chart, table=_table
-        )
+        return render("template.html", report=self, chart=_chart, table=_table)
 
     def save(self, path: PathLike) -> None:
         """Write the page. An earlier file at `path` stays until the new one is complete."""
         page = self.to_html()
         with replacing(path) as temporary:
             temporary.write_text(page, encoding="utf-8")
+
+
+def render(template: str, **values: object) -> str:
+    """One of the report's templates, with every value escaped."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("mechrl.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template(template).render(**values)
+
+
+def keywords(options: Mapping[str, object]) -> str:
+    """Options as they are written in a panel's code."""
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 
 def _chart(result: Result) -> Markup:

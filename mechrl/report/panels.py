@@ -10,7 +10,7 @@ from mechrl.core.result import Result
 from mechrl.patching import Circuit, Effects
 from mechrl.probes import ProbeScores
 from mechrl.probes.lenses import LensScores
-from mechrl.report.page import Panel
+from mechrl.report.page import Panel, keywords
 from mechrl.rollouts.evaluation import Evaluation
 from mechrl.rollouts.trial import Trial
 from mechrl.steering import SteeringCurve
@@ -25,7 +25,7 @@ def returns(evaluation: Evaluation, play: Mapping[str, Any]) -> Panel:
     )
     caption = "Each episode's return, with their mean and its interval."
     return Panel(
-        "Return", [finding], evaluation, caption, f"mechrl.evaluate(agent, env, {_named(play)})"
+        "Return", [finding], evaluation, caption, f"mechrl.evaluate(agent, env, {keywords(play)})"
     )
 
 
@@ -113,7 +113,7 @@ def knockout(trial: Trial, play: Mapping[str, Any]) -> Panel:
     caption = (
         f"The same seeds, intact and with {len(channels)} channels of {site} held at their mean."
     )
-    code = f"mechrl.patching.knockout(agent, rollout, {site!r}, {channels}, env, {_named(play)})"
+    code = f"mechrl.patching.knockout(agent, rollout, {site!r}, {channels}, env, {keywords(play)})"
     return Panel("Whether it needs them", [finding], trial, caption, code)
 
 
@@ -146,7 +146,7 @@ def steering(curve: SteeringCurve, concept: str, play: Mapping[str, Any]) -> Pan
     code = (
         f"high, low = mechrl.steering.quartiles(rollout, {concept!r})\n"
         f"direction = mechrl.steering.contrast(rollout, {site!r}, high, low)\n"
-        f"mechrl.steering.sweep(agent, direction, env, measure={measure!r}, {_named(play)})"
+        f"mechrl.steering.sweep(agent, direction, env, measure={measure!r}, {keywords(play)})"
     )
     return Panel("What steering does", curve.notes or [finding], curve, caption, code)
 
@@ -168,7 +168,7 @@ def erasure(trial: Trial, play: Mapping[str, Any]) -> Panel:
         "The same seeds: intact, with the concept erased by LEACE, with a random subspace of the same "
         "rank erased, and with a change of the erasure's size along that subspace."
     )
-    code = f"mechrl.probes.amnesic(agent, rollout, {site!r}, {concept!r}, env, {_named(play)})"
+    code = f"mechrl.probes.amnesic(agent, rollout, {site!r}, {concept!r}, env, {keywords(play)})"
     return Panel(f"Whether it uses {concept}", [finding], trial, caption, code)
 
 
@@ -176,13 +176,13 @@ def lens(scores: LensScores, options: Mapping[str, Any]) -> Panel:
     shares = [f"{row.explained:.0%} from {row.site}" for row in scores.to_frame()[:-1].itertuples()]
     finding = f"A linear map recovers this much of the decision: {', '.join(shares)}."
     caption = "A tuned lens at each layer, scored on held-out episodes beside a constant guess."
-    code = f"mechrl.probes.tuned_lens(rollout, {list(scores.sites)}, {_named(options)})"
+    code = f"mechrl.probes.tuned_lens(rollout, {list(scores.sites)}, {keywords(options)})"
     return Panel("Where the decision forms", [finding], scores, caption, code)
 
 
 def state_map(states: Result, site: str, options: Mapping[str, Any]) -> Panel:
     caption = f"States on the first two principal components of {site}, coloured by action."
-    code = f"mechrl.probes.state_map(rollout, {site!r}, {_named(options)})"
+    code = f"mechrl.probes.state_map(rollout, {site!r}, {keywords(options)})"
     return Panel("A map of its states", [], states, caption, code)
 
 
@@ -206,7 +206,7 @@ def circuit_play(trial: Trial, play: Mapping[str, Any]) -> Panel:
     caption = (
         "The same seeds: intact, with each kind of circuit, and with uniformly random actions."
     )
-    code = f"mechrl.patching.play_circuit(agent, circuit, env, {_named(play)})"
+    code = f"mechrl.patching.play_circuit(agent, circuit, env, {keywords(play)})"
     return Panel("Whether the circuit can play", [finding], trial, caption, code)
 
 
@@ -226,7 +226,3 @@ def _listed(names: Sequence[str]) -> str:
         else names
     )
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
-
-
-def _named(options: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in options.items())

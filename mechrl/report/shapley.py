@@ -6,7 +6,7 @@ from typing import Any
 from mechrl import shapley
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import Estimate
-from mechrl.report.page import Panel
+from mechrl.report.page import Panel, keywords
 from mechrl.report.study import Study
 from mechrl.report.timeline import Series, View
 from mechrl.shapley import Explanation
@@ -34,7 +34,7 @@ def shapley_values(study: Study) -> Iterator[Panel]:
     options: dict[str, Any] = {"act": "greedy"} if callable(study.agent.act) else {}
     options["seed"], bars = study.seed, {}
     for kind in list(SUBJECTS)[: 1 + has_critic]:
-        named = ", ".join(f"{name}={x!r}" for name, x in ({"kind": kind} | options).items())
+        named = keywords({"kind": kind} | options)
         at = spread_rows(study.rollout, STATES, study.seed)
         overall = _explain(study, at, kind=kind, **options)
         if overall.check is None:  # Otherwise the timeline would cost a second fit.

@@ -11,7 +11,7 @@ from torch import Tensor
 from mechrl import teams
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import Estimate, jackknife, sum_by
-from mechrl.report.page import Panel
+from mechrl.report.page import Panel, keywords
 from mechrl.report.study import Budget, Study
 from mechrl.report.timeline import Series
 from mechrl.rollouts.replayable import InexactError
@@ -298,5 +298,5 @@ def _ranked(team: "teams.Team", found: Credit, by_size: bool = False) -> str:
 
 
 def _call(function: str, data: str, options: Mapping[str, Any]) -> str:
-    named = [f"{name}={value!r}" for name, value in options.items()]
-    return f"mechrl.teams.{function}({', '.join(['agent', data, *named])})"
+    arguments = ", ".join(filter(None, ["agent", data, keywords(options)]))
+    return f"mechrl.teams.{function}({arguments})"

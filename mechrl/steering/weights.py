@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mechrl.core.agent import Agent
+from mechrl.core.detour import Visitor
 from mechrl.core.inputs import Inputs
-from mechrl.core.network import Visitor
 
 Weights: TypeAlias = dict[str, Tensor]
 
