@@ -7,6 +7,7 @@ from . import saliency as saliency
 from . import shapley as shapley
 from . import steering as steering
 from . import teams as teams
+from . import training as training
 from .adapters.minari import from_minari as from_minari
 from .adapters.transformer_lens import to_activation_cache as to_activation_cache
 from .adapters.transformer_lens import to_hooked as to_hooked
