@@ -64,3 +64,37 @@ def transformer(tokens=16):
     sizes = {"d_model": 128, "n_layers": 4, "n_heads": 8, "d_head": 16, "n_ctx": tokens}
     config = TransformerBridgeConfig(d_vocab=1, d_vocab_out=6, act_fn="gelu", seed=0, **sizes)
     return TransformerBridge.boot_native(config).eval()
+
+
+class ActorCritic(nn.Module):
+    """A policy head and a value head on any body."""
+
+    def __init__(self, body, width, actions):
+        super().__init__()
+        self.body, self.actor, self.critic = body, nn.Linear(width, actions), nn.Linear(width, 1)
+
+    def forward(self, obs):
+        hidden = self.body(obs)
+        return self.actor(hidden), self.critic(hidden)
+
+
+def unseen_mlp(inputs=4, actions=2):
+    """Like `unseen_cnn`, for vectors. The defaults fit CartPole."""
+    layers = OrderedDict(fc1=nn.Linear(inputs, 200), act1=nn.ELU(), fc2=nn.Linear(200, 100))
+    body = nn.Sequential(layers | {"hidden": nn.ELU()})
+    return ActorCritic(body, 100, actions).eval()
+
+
+def unseen_cnn(actions=7):
+    """An actor-critic for 3x60x80 inputs, of sizes and layers that no fast path was tuned on."""
+    layers = OrderedDict(
+        conv1=nn.Conv2d(3, 24, 5, stride=2, padding=2),
+        act1=nn.LeakyReLU(),
+        pool=nn.MaxPool2d(2),
+        conv2=nn.Conv2d(24, 40, 3, stride=2),
+        act2=nn.LeakyReLU(),
+        flatten=nn.Flatten(),
+        fc=nn.Linear(40 * 7 * 9, 300),
+        hidden=nn.LeakyReLU(),
+    )
+    return ActorCritic(nn.Sequential(layers), 300, actions).eval()
