@@ -26,12 +26,12 @@ MODULES = (
     "saliency",
     "shapley",
     "steering",
-    "teams.alignment",
-    "teams.communication",
-    "teams.credit",
-    "teams.credit_agreement",
-    "teams.shared_strategies",
-    "teams.subteams",
+    "teams.communication.alignment",
+    "teams.communication.replacement",
+    "teams.credit.result",
+    "teams.credit.agreement",
+    "teams.structure.strategies",
+    "teams.structure.subteams",
     "teams.swarm",
 )
 

@@ -48,8 +48,8 @@ def credit(
     seed: SeedOption = 0,
 ) -> None:
     """Split a team's centralized critic's value among its teammates."""
-    from mechrl.teams.attribution import WITHOUT_BASELINE
-    from mechrl.teams.credit_baselines import has_no_op
+    from mechrl.teams.credit.attribution import WITHOUT_BASELINE
+    from mechrl.teams.credit.baselines import has_no_op
 
     arguments.require_safe_output(output, [team])
     loaded, teams = arguments.read_agent(team), mechrl.teams

@@ -15,10 +15,10 @@ from mechrl.report.page import Panel, keywords
 from mechrl.report.study import Budget, Study
 from mechrl.report.timeline import Series
 from mechrl.rollouts.replayable import InexactError
-from mechrl.teams.credit import Credit, InteractionMap
-from mechrl.teams.credit_baselines import has_no_op
-from mechrl.teams.credit_subject import require_team
-from mechrl.teams.interaction_maps import attention_sites
+from mechrl.teams.credit.baselines import has_no_op
+from mechrl.teams.credit.result import Credit, InteractionMap
+from mechrl.teams.structure.interaction_maps import attention_sites
+from mechrl.teams.team import require_team
 
 BUDGET = Budget(steps=2500, episodes=20, max_steps=200)
 HORIZON, BRANCHES, MAP_STATES, MOST_PLAYED, MOST_NAMED, DRAWS = 10, 800, 300, 8, 4, 64

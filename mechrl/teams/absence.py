@@ -1,7 +1,7 @@
 """Playing with some teammates idle or acting at random."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +15,7 @@ from mechrl.core.inputs import as_tensor
 from mechrl.core.output import Output
 from mechrl.rollouts.joint import Space, choices
 from mechrl.teams.members import where_active
-
-if TYPE_CHECKING:
-    from mechrl.teams.team import Team
+from mechrl.teams.team import Team
 
 WAYS = {"idle": "idle teammates", "random": "teammates that act at random"}
 
@@ -32,7 +30,7 @@ def no_op(space: Space) -> Tensor:
 class StandIn:
     """What an absent teammate does. `noop` is one action for all, or a dict by teammate."""
 
-    def __init__(self, team: "Team", absent: str, noop: Any = None) -> None:
+    def __init__(self, team: Team, absent: str, noop: Any = None) -> None:
         if absent not in WAYS:
             raise UnknownNameError("way to be absent", absent, WAYS)
         if absent != "idle" and noop is not None:
@@ -66,7 +64,7 @@ class StandIn:
 
 
 def without(
-    team: "Team", names: str | Collection[str], absent: str = "idle", *, noop: Any = None
+    team: Team, names: str | Collection[str], absent: str = "idle", *, noop: Any = None
 ) -> Callable[[Output, Generators], Tensor]:
     """An `act=` with which these teammates stay idle or act at random, and the rest play on."""
     names = [names] if isinstance(names, str) else list(names)
@@ -82,7 +80,7 @@ def without(
     return act
 
 
-def flags(team: "Team", names: Sequence[str]) -> Bool[Tensor, " teammate"]:
+def flags(team: Team, names: Sequence[str]) -> Bool[Tensor, " teammate"]:
     return torch.tensor([name in names for name in team.names])
 
 

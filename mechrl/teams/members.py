@@ -1,6 +1,6 @@
 """One teammate's policy as a part of the team's step."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
 from mechrl.rollouts.joint import Space
-from mechrl.rollouts.team_env import STATE
+from mechrl.rollouts.team_env import ACTIVE, STATE
 from mechrl.teams.seats import Seat
 
 
@@ -105,3 +105,14 @@ def where_active(active: Bool[Tensor, " batch"], values: Tree, otherwise: Tree) 
         return torch.where(active.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, other)
 
     return tree.map_leaves(choose, values, otherwise)
+
+
+def dead_in(obs: Tree, names: Sequence[str]) -> Bool[Tensor, "batch teammate"] | None:
+    """A teammate that only waits for its turn still has an observation."""
+    if ACTIVE not in obs or obs[ACTIVE].all():
+        return None
+    seen = [
+        torch.stack([x.reshape(len(x), -1).any(1) for x in tree.leaves(obs[name])]).any(0)
+        for name in names
+    ]
+    return ~(obs[ACTIVE].bool() | torch.stack(seen, dim=1))

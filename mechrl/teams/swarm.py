@@ -27,7 +27,7 @@ from mechrl.rollouts.hosts import AtEnd
 from mechrl.rollouts.play import Player, Tick
 from mechrl.rollouts.rollout import Rollout
 from mechrl.steering.plans import Plan, dosed
-from mechrl.teams.alignment import affine_fit
+from mechrl.teams.communication.alignment import affine_fit
 from mechrl.teams.team import Team, team_of
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ class Redistribution(Result):
         )
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.teams.share_chart import shares_chart
+        from mechrl.teams.charts import shares_chart
 
         hits = dict(zip(self._labels(), self.on_goal.unbind(2), strict=True))
         return shares_chart(hits, ARMS, "Ended")

@@ -166,6 +166,13 @@ class Team(Agent):
         return self.roster.members[name]
 
 
+def require_team(agent: Any) -> Team:
+    if not isinstance(agent, Team):
+        what = f"{agent.name} is a single agent" if isinstance(agent, Agent) else f"got {agent!r}"
+        raise TypeError(f"This needs a Team, but {what}. Make one with mechrl.teams.wrap.")
+    return agent
+
+
 def team_of(rollout: Rollout, team: Team | None) -> Team:
     """`team`, or else the one that was recorded."""
     found = team or rollout.agent

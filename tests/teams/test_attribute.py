@@ -10,7 +10,10 @@ from torch.testing import assert_close
 
 from mechrl import DivergedError
 from mechrl.core.errors import NotApplicableError
-from mechrl.teams import additive, attribute, credit_methods, critic_game
+from mechrl.teams import attribute
+from mechrl.teams.credit import additive
+from mechrl.teams.credit import game as critic_game
+from mechrl.teams.credit import methods as credit_methods
 from tests.teams.critics import NAMES, Additive, Joint, brute_force, rows_of, states
 
 CLOSE = {"atol": 1e-5, "rtol": 0}

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import teams
 from mechrl.core.errors import NotApplicableError
-from mechrl.teams.credit_baselines import has_no_op
+from mechrl.teams.credit.baselines import has_no_op
 from tests.support import teams as trained
 from tests.support.games import Patrol
 from tests.teams.critics import brute_force

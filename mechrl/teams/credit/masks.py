@@ -12,7 +12,7 @@ from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import as_tensor
 from mechrl.rollouts.team_env import STATE
-from mechrl.teams.credit_subject import Leaves, Subject
+from mechrl.teams.credit.subject import Leaves, Subject
 
 PARTS = ("obs", "actions")
 MASKS = ("slice", "entity")

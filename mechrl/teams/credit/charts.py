@@ -1,6 +1,5 @@
 """Charts of credit and of interactions."""
 
-import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,27 +7,14 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from mechrl.core.charts import FINDING, SECOND, signed_scale
+from mechrl.core.charts import CONTROL, signed_scale
+from mechrl.teams.charts import colours, titled
 
 if TYPE_CHECKING:
-    from mechrl.teams.credit import Credit, InteractionMap
-    from mechrl.teams.credit_agreement import Agreement
-    from mechrl.teams.subteams import Subteams
+    from mechrl.teams.credit.agreement import Agreement
+    from mechrl.teams.credit.result import Credit, InteractionMap
 
-OKABE_ITO = [FINDING, SECOND, "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
-MOST_EDGES, MOST_POINTS, MOST_WINDOWS, SIDE = 40, 1500, 100, 240
-
-
-def titled(text: str, note: str = "") -> alt.Title:
-    below = textwrap.wrap(note, 100) or alt.Undefined
-    return alt.Title(textwrap.wrap(text, 90), subtitle=below, anchor="start", fontSize=12)
-
-
-def colours(names: Sequence[str], field: str = "teammate", legend: bool = True) -> alt.Color:
-    names = list(names)
-    scale = alt.Scale(domain=names, range=OKABE_ITO)
-    scale = scale if len(names) <= len(OKABE_ITO) else alt.Scale(domain=names, scheme="viridis")
-    return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None) if legend else None)
+MOST_EDGES, MOST_POINTS, SIDE = 40, 1500, 240
 
 
 def bars(frame: pd.DataFrame, columns: Sequence[str], title: str) -> Any:
@@ -98,7 +84,7 @@ def _graph(found: "InteractionMap") -> Any:
     )
     labels = nodes.assign(y=y + np.where(y < -0.1, -0.22, 0.22))
     return alt.layer(
-        alt.Chart(edges).mark_rule(color="#8A8F98").encode(*place, width, x2="x2:Q", y2="y2:Q"),
+        alt.Chart(edges).mark_rule(color=CONTROL).encode(*place, width, x2="x2:Q", y2="y2:Q"),
         alt.Chart(nodes)
         .mark_circle(size=420, opacity=1)
         .encode(*place, colours(names, legend=False)),
@@ -121,37 +107,4 @@ def agreement_chart(found: "Agreement") -> alt.TopLevelMixin:
             colours(found.names),
         )
         .properties(width=420, height=260)
-    )
-
-
-def groups_chart(found: "Subteams") -> alt.TopLevelMixin:
-    frame, windows = found.to_frame(), min(len(found.values), MOST_WINDOWS)
-    frame = frame[frame["window"] < windows].assign(group=lambda x: x["group"].astype(str))
-    axis = None
-    if "step" in frame:
-        frame["window"] = [f"{x.episode}: {x.step}" for x in frame.itertuples()]
-        axis = alt.Axis(title="Episode: first step", labelOverlap=True)
-    return (
-        alt.Chart(frame, title=titled(found.settings["method"]))
-        .mark_rect(stroke="white")
-        .encode(
-            alt.X("window:N", sort=None, axis=axis),
-            alt.Y("teammate:N", sort=None, title=None),
-            colours(frame["group"].unique().tolist(), "group").legend(title="Group"),
-        )
-        .properties(width=alt.Step(min(40, 600 // windows)), height=alt.Step(20))
-    )
-
-
-def shares_chart(frame: pd.DataFrame) -> alt.TopLevelMixin:
-    frame = frame.assign(strategy=frame["strategy"].astype(str))
-    return (
-        alt.Chart(frame, title=titled("Relevance clusters"))
-        .mark_bar(stroke="white")
-        .encode(
-            alt.X("share:Q", title="Share of decisions", axis=alt.Axis(format="%")),
-            alt.Y("teammate:N", sort=None, title=None),
-            colours(frame["strategy"].unique().tolist(), "strategy").legend(title="Strategy"),
-        )
-        .properties(width=420, height=alt.Step(26))
     )

@@ -13,7 +13,7 @@ from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import Estimate, jackknife, sum_by
 from mechrl.core.result import Result
 from mechrl.rollouts.rollout import Rollout
-from mechrl.teams.channels import MESSAGE, Channel
+from mechrl.teams.communication.channels import MESSAGE, Channel
 from mechrl.teams.team import Team
 
 if TYPE_CHECKING:

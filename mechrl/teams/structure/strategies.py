@@ -17,13 +17,11 @@ from mechrl.rollouts.rollout import Rollout
 from mechrl.saliency.relevance import lrp
 from mechrl.saliency.result import Saliency
 from mechrl.saliency.strategies import Strategies, spray
-from mechrl.teams.credit_subject import require_team
+from mechrl.teams.team import Team, require_team
 
 if TYPE_CHECKING:
     import altair as alt
     import pandas as pd
-
-    from mechrl.teams.team import Team
 
 SHUFFLES = 999
 
@@ -65,13 +63,13 @@ class SharedStrategies(Result):
 
     def plot(self) -> "alt.TopLevelMixin":
         """The shares. `strategies.plot()` shows what each strategy looks at."""
-        from mechrl.teams.credit_charts import shares_chart
+        from mechrl.teams.structure.charts import strategies_chart
 
-        return shares_chart(self.to_frame())
+        return strategies_chart(self.to_frame())
 
 
 def relevance_clusters(
-    team: "Team",
+    team: Team,
     rollout: Rollout,
     teammates: Sequence[str] | None = None,
     *,

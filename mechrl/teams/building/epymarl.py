@@ -15,7 +15,7 @@ from mechrl.core.inputs import wants_second_argument
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
 from mechrl.core.wrap import wrap_module
-from mechrl.teams.building import by_teammate, example_of, opened, wrap
+from mechrl.teams.building.wrap import by_teammate, example_of, opened, wrap
 from mechrl.teams.critics import Mixer, Value, side_by_side
 from mechrl.teams.team import Team
 

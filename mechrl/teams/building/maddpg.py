@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mechrl.core.inputs import wants_second_argument
 from mechrl.core.tree import Tree
-from mechrl.teams.building import by_teammate, opened, wrap
+from mechrl.teams.building.wrap import by_teammate, opened, wrap
 from mechrl.teams.critics import Q, side_by_side
 from mechrl.teams.team import Team
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +16,9 @@ from mechrl.rollouts.joint import choices
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.team_env import ACTIVE, MASK, STATE
 from mechrl.teams.absence import no_op
-from mechrl.teams.credit_subject import Leaves, Subject, dead_in, flatten
-
-if TYPE_CHECKING:
-    from mechrl.teams.team import Team
+from mechrl.teams.credit.subject import Leaves, Subject, flatten
+from mechrl.teams.members import dead_in
+from mechrl.teams.team import Team
 
 NAMED = ("background", "mean", "zeros", "noop", "policy")
 DRAWS, FEWEST_STATES, STEPS_RECORDED = 64, 16, 1000
@@ -95,12 +94,12 @@ def reference_for(
     return _no_op(subject) if baseline == "noop" else _own_policy(subject, draws or DRAWS, seed)
 
 
-def has_no_op(team: "Team", rollout: Rollout) -> bool:
+def has_no_op(team: Team, rollout: Rollout) -> bool:
     """Whether baseline="noop" applies: the critic reads actions, and idling is always legal."""
     return team.critic().reads_actions and not _may_not_idle(team, rollout)
 
 
-def _may_not_idle(team: "Team", rollout: Rollout) -> list[str]:
+def _may_not_idle(team: Team, rollout: Rollout) -> list[str]:
     masks = rollout.obs.get(MASK, {})
     firsts = {name: np.cumsum([0, *choices(team.spaces[name])[:-1]]) for name in masks}
     return [name for name, mask in masks.items() if not mask[:, firsts[name]].all()]

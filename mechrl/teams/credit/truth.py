@@ -1,7 +1,7 @@
 """Credit from the environment: what the team loses when teammates do not play."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,17 +19,14 @@ from mechrl.rollouts.evaluation import play_out, play_settings
 from mechrl.rollouts.play import Episode, Tick, progress_bar
 from mechrl.rollouts.rollout import Rollout
 from mechrl.teams.absence import StandIn, flags
-from mechrl.teams.credit import Credit, InteractionMap
-from mechrl.teams.credit_subject import require_team
-
-if TYPE_CHECKING:
-    from mechrl.teams.team import Team
+from mechrl.teams.credit.result import Credit, InteractionMap
+from mechrl.teams.team import Team, require_team
 
 ENVS_AT_ONCE, ORDERS, MOST_EPISODES = 64, 4, 1_000_000
 
 
 def return_shares(
-    team: "Team",
+    team: Team,
     env: EnvSource = None,
     episodes: int = 30,
     *,
@@ -88,7 +85,7 @@ def return_shares(
 
 
 def importance(
-    team: "Team",
+    team: Team,
     rollout: Rollout,
     env: EnvSource = None,
     *,

@@ -1,7 +1,7 @@
 """Who draws on whom: from attention, from a graph's edge weights, or by patching."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -13,17 +13,14 @@ from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.output import Output
 from mechrl.engine.blocks import run_in_blocks
 from mechrl.rollouts.team_env import ACTIVE, STATE
-from mechrl.teams.credit import InteractionMap
-from mechrl.teams.credit_subject import require_team
-
-if TYPE_CHECKING:
-    from mechrl.teams.team import Team
+from mechrl.teams.credit.result import InteractionMap
+from mechrl.teams.team import Team, require_team
 
 METHODS = ("auto", "attention", "edges", "patching")
 
 
 def interaction_map(
-    team: "Team",
+    team: Team,
     obs: Any,
     *,
     method: str = "auto",
@@ -68,7 +65,7 @@ def interaction_map(
     return InteractionMap(list(team.names), own, episode, control, settings=settings)
 
 
-def attention_sites(team: "Team") -> list[str]:
+def attention_sites(team: Team) -> list[str]:
     """Softmaxes from teammates to teammates. Any square of that size is taken for one."""
     square = (len(team.names),) * 2
     return [
@@ -111,7 +108,7 @@ def _from_edges(raw: Tensor, edges: Int[Tensor, "2 edge"], count: int, site: str
     return flat.view(-1, count, count)
 
 
-def _patched(team: "Team", inputs: Inputs, draws: int, seed: int) -> Float[Tensor, "batch to from"]:
+def _patched(team: Team, inputs: Inputs, draws: int, seed: int) -> Float[Tensor, "batch to from"]:
     """Column j: j's observation, and all that shows j, come from another state.
 
     The diagonal, for scale, is then the change from the rest of a teammate's own observation.
@@ -137,7 +134,7 @@ def _patched(team: "Team", inputs: Inputs, draws: int, seed: int) -> Float[Tenso
     return found / draws * inputs.obs[ACTIVE].cpu()[:, :, None]
 
 
-def _swap(team: "Team", obs: Any, donor: Any, name: str) -> dict[str, Any]:
+def _swap(team: Team, obs: Any, donor: Any, name: str) -> dict[str, Any]:
     swapped = {**obs, name: donor[name]}
     for other, places in team.shows.items():
         for holder, entries in places.items():

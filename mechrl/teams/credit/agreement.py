@@ -11,7 +11,7 @@ from torch import Tensor
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import Estimate, jackknife, sum_by
 from mechrl.core.result import Result
-from mechrl.teams.credit import Credit
+from mechrl.teams.credit.result import Credit
 
 if TYPE_CHECKING:
     import altair as alt
@@ -71,7 +71,7 @@ class Agreement(Result):
         )
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.teams.credit_charts import agreement_chart
+        from mechrl.teams.credit.charts import agreement_chart
 
         return agreement_chart(self)
 

@@ -15,13 +15,12 @@ from mechrl.core.inputs import as_tensor
 from mechrl.core.result import Result
 from mechrl.engine.blocks import run_in_blocks
 from mechrl.teams.absence import flags
-from mechrl.teams.credit_subject import dead_in, require_team
+from mechrl.teams.members import dead_in
+from mechrl.teams.team import Team, require_team
 
 if TYPE_CHECKING:
     import altair as alt
     import pandas as pd
-
-    from mechrl.teams.team import Team
 
 # Kaufman and Rousseeuw's bound for "no substantial structure".
 LEAST_SILHOUETTE, MOST_GROUPS, MOST_STATES, FEWEST_FOR_ALIGNMENT = 0.25, 12, 512, 8
@@ -63,7 +62,7 @@ class Subteams(Result):
         )
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.teams.credit_charts import groups_chart
+        from mechrl.teams.structure.charts import groups_chart
 
         return groups_chart(self)
 
@@ -94,7 +93,7 @@ def mixer_groups(
 
 
 def latent_groups(
-    team: "Team", obs: Any, site: str, *, count: int | None = None, window: int | None = None
+    team: Team, obs: Any, site: str, *, count: int | None = None, window: int | None = None
 ) -> Subteams:
     """Group the teammates whose activations at their own `site` are alike at the same moments.
 
@@ -114,7 +113,7 @@ def latent_groups(
     return _by_window(names, latents, obs, alive, count, window, cluster, method)
 
 
-def _all_alive(team: "Team", obs: Any) -> Bool[Tensor, " row"] | None:
+def _all_alive(team: Team, obs: Any) -> Bool[Tensor, " row"] | None:
     """The dead all see zeros, and would pass for a sub-team."""
     dead = dead_in(team.inputs(obs).obs, team.names)
     return None if dead is None else ~dead[:, flags(team, team.scored)].any(1).cpu()

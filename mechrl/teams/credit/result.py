@@ -61,7 +61,7 @@ class InteractionMap(Result):
         return frame[is_pair.flatten().numpy()].reset_index()
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.teams.credit_charts import interaction_chart
+        from mechrl.teams.credit.charts import interaction_chart
 
         return interaction_chart(self)
 
@@ -167,13 +167,13 @@ class Credit(Result):
         )
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.teams.credit_charts import credit_chart
+        from mechrl.teams.credit.charts import credit_chart
 
         return credit_chart(self)
 
     def plot_over_time(self, episode: int | None = None) -> "alt.TopLevelMixin":
         """Each teammate's credit through one episode, by default the first."""
-        from mechrl.teams.credit_charts import time_chart
+        from mechrl.teams.credit.charts import time_chart
 
         frame = self.steps_frame()
         if self.episode is not None:

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from mechrl.core import tree
 from mechrl.engine import kernels
 from mechrl.engine.coalitions import Present, Worths
-from mechrl.teams.credit_baselines import Reference
-from mechrl.teams.credit_masks import Masks
-from mechrl.teams.credit_subject import Leaves, Subject
+from mechrl.teams.credit.baselines import Reference
+from mechrl.teams.credit.masks import Masks
+from mechrl.teams.credit.subject import Leaves, Subject
 
 MOST_ROWS, ENTRIES_AT_ONCE = 8192, 4_000_000
 MOST_STATES, MOST_PAIRS = 2048, 65_536

@@ -24,9 +24,9 @@ from mechrl.engine.coalitions import Game, Present, Worths
 from mechrl.engine.fusion import faster_nodes
 from mechrl.engine.graph import Graph, Node, Ref
 from mechrl.engine.sparse import COPIES, RESHAPES
-from mechrl.teams.credit_masks import Masks
-from mechrl.teams.credit_subject import Subject
-from mechrl.teams.critic_game import CriticGame
+from mechrl.teams.credit.game import CriticGame
+from mechrl.teams.credit.masks import Masks
+from mechrl.teams.credit.subject import Subject
 
 MOVES = RESHAPES | COPIES | {"permute", "transpose", "expand", "repeat", "split", "chunk", "unbind"}
 LINEAR_IN_ALL = {"cat", "concat", "concatenate", "stack", "hstack", "add", "sub", "neg"}

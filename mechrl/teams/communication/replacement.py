@@ -22,7 +22,7 @@ from mechrl.rollouts.environments import EnvPool
 from mechrl.rollouts.evaluation import as_numbers, play_out
 from mechrl.rollouts.play import Player, Tick
 from mechrl.steering.divergence import Divergence
-from mechrl.teams.channels import Channel
+from mechrl.teams.communication.channels import Channel
 from mechrl.teams.team import Team
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class MessageEffect(Result):
 
     def plot(self) -> "alt.TopLevelMixin":
         from mechrl.core.charts import samples_chart
-        from mechrl.teams.share_chart import shares_chart
+        from mechrl.teams.charts import shares_chart
 
         chart: Any = samples_chart(dict(zip(self.arms, self.returns, strict=True)), "Return")
         if shares := self._shares():

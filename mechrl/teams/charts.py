@@ -1,5 +1,6 @@
-"""Shares of episodes, arm by arm."""
+"""What the charts of teams share."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import altair as alt
@@ -10,7 +11,19 @@ from torch import Tensor
 from mechrl.core.charts import FINDING, SECOND, THIRD
 from mechrl.core.intervals import share_estimate
 
-PALETTE = [FINDING, SECOND, THIRD, "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"]
+OKABE_ITO = [FINDING, SECOND, THIRD, "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
+
+
+def titled(text: str, note: str = "") -> alt.Title:
+    below = textwrap.wrap(note, 100) or alt.Undefined
+    return alt.Title(textwrap.wrap(text, 90), subtitle=below, anchor="start", fontSize=12)
+
+
+def colours(names: Sequence[str], field: str = "teammate", legend: bool = True) -> alt.Color:
+    names = list(names)
+    scale = alt.Scale(domain=names, range=OKABE_ITO)
+    scale = scale if len(names) <= len(OKABE_ITO) else alt.Scale(domain=names, scheme="viridis")
+    return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None) if legend else None)
 
 
 def shares_chart(
@@ -26,8 +39,7 @@ def shares_chart(
         alt.Y("arm:N", title=None, sort=None), yOffset=alt.YOffset("kind:N", sort=None)
     )
     share = alt.X("mean:Q", title="Share of episodes", scale=alt.Scale(domain=[0, 1]))
-    colour = alt.Color("kind:N", title=title, sort=None, scale=alt.Scale(range=PALETTE))
-    bars = base.mark_bar().encode(share, colour)
+    bars = base.mark_bar().encode(share, colours(list(hits), "kind").legend(title=title))
     return (bars + base.mark_rule().encode(x="low:Q", x2="high:Q")).properties(
         width=420, height=14 * (len(hits) + 1) * len(arms)
     )

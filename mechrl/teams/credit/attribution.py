@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from mechrl.core.errors import UnknownNameError, require_positive
-from mechrl.teams import credit_methods
-from mechrl.teams.credit import Credit, InteractionMap
-from mechrl.teams.credit_baselines import Reference, reference_for
-from mechrl.teams.credit_masks import PARTS, Masks, masks_for
-from mechrl.teams.credit_methods import Split
-from mechrl.teams.credit_subject import Shows, Subject, subject_of
+from mechrl.teams.credit import methods
+from mechrl.teams.credit.baselines import Reference, reference_for
+from mechrl.teams.credit.masks import PARTS, Masks, masks_for
+from mechrl.teams.credit.methods import Split
+from mechrl.teams.credit.result import Credit, InteractionMap
+from mechrl.teams.credit.subject import Shows, Subject, subject_of
 
 SHAPLEY = {"shapley": "auto", "exact": "exact", "sampled": "sampled"}
 WITHOUT_BASELINE = ("gradient", "lrp")
@@ -98,9 +98,7 @@ def attribute(
     if interactions and reference:
         masks, how = masks_for(subject, [chosen], mask), SHAPLEY[method]
         with subject.borrowed():
-            found = credit_methods.shapley(
-                subject, reference, masks, how, samples, seed, pairs=True
-            )
+            found = methods.shapley(subject, reference, masks, how, samples, seed, pairs=True)
         named = settings | {"method": "Shapley interaction"}
         pairs = InteractionMap(subject.names, found.values.float(), subject.episode, settings=named)
     return _credit(subject, split, groups, pairs, settings)
@@ -127,13 +125,13 @@ def _split(
     seed: int,
 ) -> Split:
     if reference is None:
-        explain = credit_methods.relevance if method == "lrp" else credit_methods.squared_gradients
+        explain = methods.relevance if method == "lrp" else methods.squared_gradients
         return explain(subject, masks)
     if method == "leave_one_out":
-        return credit_methods.leave_one_out(subject, reference, masks)
+        return methods.leave_one_out(subject, reference, masks)
     if method == "integrated_gradients":
-        return credit_methods.integrated_gradients(subject, reference, masks, steps)
-    return credit_methods.shapley(subject, reference, masks, SHAPLEY[method], samples, seed)
+        return methods.integrated_gradients(subject, reference, masks, steps)
+    return methods.shapley(subject, reference, masks, SHAPLEY[method], samples, seed)
 
 
 def _credit(

@@ -23,7 +23,7 @@ from mechrl.core.tree import Tree
 from mechrl.core.wrap import wrap_module
 from mechrl.rollouts.joint import encode
 from mechrl.rollouts.team_env import STATE, TeamEnv
-from mechrl.teams.building import example_of, opened, wrap
+from mechrl.teams.building.wrap import example_of, opened, wrap
 from mechrl.teams.critics import Mixer, Q, Value
 from mechrl.teams.team import Team
 

@@ -15,11 +15,11 @@ from mechrl.engine import coalitions
 from mechrl.engine.gradients import value_and_gradient
 from mechrl.engine.paths import mean_gradient
 from mechrl.engine.relevance import propagate
-from mechrl.teams import additive
-from mechrl.teams.credit_baselines import Reference
-from mechrl.teams.credit_masks import Masks
-from mechrl.teams.credit_subject import Leaves, Subject
-from mechrl.teams.critic_game import CriticGame, games
+from mechrl.teams.credit import additive
+from mechrl.teams.credit.baselines import Reference
+from mechrl.teams.credit.game import CriticGame, games
+from mechrl.teams.credit.masks import Masks
+from mechrl.teams.credit.subject import Leaves, Subject
 
 # Capturing a graph costs about as much as this many rows of a small critic.
 ROWS_WORTH_A_GRAPH = 50_000

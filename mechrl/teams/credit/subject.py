@@ -1,11 +1,11 @@
 """What is to be explained: a critic as a function of named tensors, and the states in question."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -18,9 +18,8 @@ from mechrl.core.step import Step
 from mechrl.core.tree import Tree
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.team_env import ACTIVE, STATE
-
-if TYPE_CHECKING:
-    from mechrl.teams.team import Team
+from mechrl.teams.members import dead_in
+from mechrl.teams.team import Team, require_team
 
 # A critic's input by leaf, with names like "obs.agent_0" and "actions.agent_0".
 Leaves: TypeAlias = dict[str, Shaped[Tensor, "batch *entries"]]
@@ -41,7 +40,7 @@ class Subject:
     dead: Bool[Tensor, "batch teammate"] | None = None
     episode: Int[Tensor, " batch"] | None = None
     step: Int[Tensor, " batch"] | None = None
-    team: "Team | None" = None
+    team: Team | None = None
     critic: Any = None
     rollout: Rollout | None = None
 
@@ -120,7 +119,7 @@ def subject_of(
 
 
 def _of_team(
-    team: "Team", obs: Any, actions: Any, of: str | None, shows: Shows | None, episode: Any
+    team: Team, obs: Any, actions: Any, of: str | None, shows: Shows | None, episode: Any
 ) -> Subject:
     critic = team.critic(of)
     rollout = obs if isinstance(obs, Rollout) else None
@@ -161,15 +160,6 @@ def _in_turn(value: Callable[[Tree], Tensor], resting: Leaves, inputs: Tree) -> 
     pairs = zip(inputs["obs"][ACTIVE].T.bool(), resting.items(), strict=True)
     actions = {n: inputs["actions"][n].where(acts[:, None], rest) for acts, (n, rest) in pairs}
     return value(inputs | {"actions": actions})
-
-
-def require_team(agent: Any) -> "Team":
-    from mechrl.teams.team import Team
-
-    if not isinstance(agent, Team):
-        what = f"{agent.name} is a single agent" if isinstance(agent, Agent) else f"got {agent!r}"
-        raise TypeError(f"This needs a Team, but {what}. Make one with mechrl.teams.wrap.")
-    return agent
 
 
 def flatten(parts: Mapping[str, Tree]) -> Leaves:
@@ -221,14 +211,3 @@ def _episodes(episode: Any, rows: int) -> Int[Tensor, " batch"] | None:
     if ids is not None and ids.shape != (rows,):
         raise ValueError(f"episode= needs one id for each of {rows} rows, not {tuple(ids.shape)}.")
     return ids
-
-
-def dead_in(obs: Tree, names: Sequence[str]) -> Bool[Tensor, "batch teammate"] | None:
-    """A teammate that only waits for its turn still has an observation."""
-    if ACTIVE not in obs or obs[ACTIVE].all():
-        return None
-    seen = [
-        torch.stack([x.reshape(len(x), -1).any(1) for x in tree.leaves(obs[name])]).any(0)
-        for name in names
-    ]
-    return ~(obs[ACTIVE].bool() | torch.stack(seen, dim=1))

@@ -1,0 +1,1 @@
+"""Making a Team, of plain modules or of another library's."""

@@ -1,0 +1,1 @@
+"""What teammates tell each other, and what that does to the listener."""

@@ -1,0 +1,1 @@
+"""Who earned the value, by the critic and by the environment."""

@@ -1,0 +1,1 @@
+"""Who works with whom: interaction maps, sub-teams and shared strategies."""
