@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from mechrl import zoo
@@ -30,13 +31,28 @@ def wrap(policy: Any, example: Any = None, **options: Any) -> Agent:
     return _wrapper_for(policy, options)(policy, example, **options)
 
 
-def load(source: PathLike, module: nn.Module | None = None, **options: Any) -> Agent:
+def load(
+    source: PathLike,
+    module: nn.Module | None = None,
+    *,
+    device: str | torch.device | None = None,
+    **options: Any,
+) -> Agent:
     """Load an agent without running any code from its files.
 
     `source` is a bundled agent's name, a Stable-Baselines3 zip or "hf://owner/repo". With `module`,
     an instance of your own class, it is a state dict to fill that with, found under `key=` if need
-    be. Other options go to `wrap`.
+    be. The network is moved to `device`, and every method then runs it there. Other options go to
+    `wrap`.
     """
+    if device is not None:
+        _require_device(device)
+    agent = _load(source, module, options)
+    agent.module.to(device)
+    return agent
+
+
+def _load(source: PathLike, module: nn.Module | None, options: dict[str, Any]) -> Agent:
     if module is None and source in zoo.NAMES:
         return zoo.load_bundled(str(source), **options)
     path = _local_file(source, "zip" if module is None else "weights")
@@ -46,6 +62,13 @@ def load(source: PathLike, module: nn.Module | None = None, **options: Any) -> A
     wrap(module, **options)  # A bad option must fail before the module's weights are replaced.
     _adapter("state_dicts").fill(module, path, key)
     return wrap(module, **options)
+
+
+def _require_device(device: str | torch.device) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
+        raise ValueError(f"The device {device!r} cannot be used here: {error}") from error
 
 
 def _local_file(source: PathLike, kind: str) -> Path:

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support import simulated_device
+
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -49,6 +51,17 @@ def browse():
     assert not faults
 
 
+@pytest.fixture(scope="session")
+def device():
+    """For tests marked `device`: the GPU, or else a simulated one."""
+    if torch.cuda.is_available():
+        torch.backends.cudnn.allow_tf32 = False
+        return torch.device("cuda")
+    simulated_device.install()
+    torch.autograd.set_multithreading_enabled(False)  # Its threads were counted without this device.
+    return torch.device(simulated_device.NAME)
+
+
 def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
@@ -59,7 +72,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without a GPU, tests marked `cuda` are not part of the suite."""
-    if not torch.cuda.is_available():
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("cuda")])
-        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+    """A simulated device changes torch for good, so test_devices.py gives it a process of its own."""
+    if not torch.cuda.is_available() and config.getoption("markexpr") != "device":
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("device")])
+        items[:] = [item for item in items if not item.get_closest_marker("device")]

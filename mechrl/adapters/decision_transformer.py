@@ -55,7 +55,7 @@ def wrap(
         tokens_per_step=TOKENS_PER_STEP,
     )
     options.setdefault("outputs", "logits" if discrete else "action")
-    with forked_random_state(torch.device("cpu")):
+    with forked_random_state():
         network = DecisionTransformer(model, steps, return_scale, obs_mean, obs_std)
     return wrap_module(
         network.eval(),

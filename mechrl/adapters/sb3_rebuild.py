@@ -59,7 +59,7 @@ def rebuild(
     observed, acted = (
         rebuild_space(_field(data, f"{name}_space")) for name in ("observation", "action")
     )
-    with forked_random_state(torch.device("cpu")), _NoLargerThan(weights):
+    with forked_random_state(), _NoLargerThan(weights):
         policy = policy_class(observed, acted, _no_learning_rate, **options)
     if shared_layers:
         policy.mlp_extractor = _SharedMlpExtractor(policy.mlp_extractor, len(shared_layers))

@@ -61,10 +61,7 @@ def _base_recipe(venv: Any) -> Recipe:
         return _blocked(Recipe(), "ran in subprocesses that are now closed")
     try:
         spec = _attribute(venv, "spec")
-    except (
-        AttributeError,
-        NotImplementedError,
-    ):  # A simulator's own VecEnv may have no such thing.
+    except (AttributeError, NotImplementedError):  # A simulator's own VecEnv may have none.
         spec = None
     if spec is None or spec.id not in gym.registry:
         return Recipe()

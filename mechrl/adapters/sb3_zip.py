@@ -32,7 +32,6 @@ def load(
     vecnormalize: Any = None,
     policy_class: type | None = None,
     policy_kwargs: Mapping[str, Any] | None = None,
-    device: str | torch.device = "cpu",
     max_bytes: int = MAX_BYTES,
     **options: Any,
 ) -> Agent:
@@ -77,7 +76,7 @@ def load(
                 "vecnormalize=False, or with that path as vecnormalize=."
             )
     options = {"name": path.stem, "vecnormalize": vecnormalize} | options
-    return sb3.wrap_policy(policy.to(device), recipe, **options)
+    return sb3.wrap_policy(policy, recipe, **options)
 
 
 def read_checkpoint(path: Path, max_bytes: int) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -78,9 +78,7 @@ class Stages:
     head: Stage | None
     value_key: Key | None
     obs_key: Key | None = None  # Where an observation that is one tensor goes.
-    outside_mask: Key | None = (
-        None  # A mask that is not in the observation, so the agent applies it.
-    )
+    outside_mask: Key | None = None  # A mask outside the observation, which the agent applies.
     memories: dict[Stage, list[str]] = field(default_factory=dict)
 
     @classmethod

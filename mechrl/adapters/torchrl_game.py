@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torchrl.data import Bounded, Categorical, OneHot
 from torchrl.envs.utils import step_mdp
 
+from mechrl.core.step import forked_random_state
 from mechrl.rollouts.joint import Space
 from mechrl.rollouts.team_env import Rules, TeamEnv, Turn
 
@@ -47,7 +48,7 @@ class TorchRLGame(TeamEnv):
         return inner.unwrapped if hasattr(inner, "possible_agents") else self
 
     def begin(self, seed: int | None, options: Any) -> Turn:
-        with torch.random.fork_rng(devices=[]):  # set_seed also seeds torch.
+        with forked_random_state():  # set_seed also seeds torch.
             if seed is not None:
                 self.game.set_seed(seed)
             self._data = self.game.reset(**({} if self.unwrapped is self else {"seed": seed}))

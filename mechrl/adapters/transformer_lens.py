@@ -6,7 +6,6 @@ It takes seconds to import, so each function imports it when called.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
@@ -73,7 +72,7 @@ def bridged(native: Any) -> nn.Module:
     """A `TransformerBridge` over a `native_model`, which it takes over and rewrites in place."""
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    with forked_random_state(torch.device("cpu")):
+    with forked_random_state():
         return build_bridge_from_module(native, "TransformerLensNative", tl_config=native.cfg)
 
 

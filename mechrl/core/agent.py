@@ -12,7 +12,7 @@ from mechrl.core import tree
 from mechrl.core.actions import Act, Actions
 from mechrl.core.detour import Visitor
 from mechrl.core.edits import Condition, Edit, Rows, Splice
-from mechrl.core.inputs import Context, Inputs, as_tensor, conform
+from mechrl.core.inputs import Context, Inputs, as_tensor
 from mechrl.core.network import Network
 from mechrl.core.output import Output
 from mechrl.core.sites import Site, Sites, as_site
@@ -195,8 +195,8 @@ class Agent:
         return self._conform(_as_inputs(obs, state, mask))
 
     def _conform(self, given: Inputs) -> Inputs:
-        example, device = self.network.example, self.device
-        obs = conform("obs", given.obs, example.obs, device)
+        device = self.device
+        obs = self.network.conformed("obs", given.obs, device)
         state, step, batch = given.state, given.step, tree.row_count(obs)
         if isinstance(state, str) and state != "initial":
             raise ValueError(f"state= is a recurrent state or 'initial', but got {state!r}.")
@@ -205,7 +205,7 @@ class Agent:
             step = torch.zeros(batch, dtype=torch.long) if step is None else step
         if state is not None and not self.recurrent:
             raise ValueError("A state was passed, but this agent has no memory.")
-        state = None if state is None else conform("state", state, example.state, device)
+        state = None if state is None else self.network.conformed("state", state, device)
         if self.window and state is not None:
             self.window.require_feedback(state)
             step = state["step"] if step is None else step

@@ -43,10 +43,15 @@ def samples_chart(
     return layers.properties(width=420, height=alt.Step(36))
 
 
-def to_svg(chart: alt.TopLevelMixin) -> str:
-    """Static SVG, in which all text is escaped."""
+def to_spec(chart: alt.TopLevelMixin) -> dict[str, Any]:
     with alt.data_transformers.disable_max_rows():
-        return vl_convert.vegalite_to_svg(chart.to_dict(), allowed_base_urls=[])
+        return chart.to_dict()
+
+
+def to_svg(chart: alt.TopLevelMixin | dict[str, Any]) -> str:
+    """Static SVG of a chart or its specification, in which all text is escaped."""
+    spec = chart if isinstance(chart, dict) else to_spec(chart)
+    return vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
 
 
 def standalone_page(chart: alt.TopLevelMixin) -> str:

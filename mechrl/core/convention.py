@@ -8,7 +8,7 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
-from mechrl.core.step import Step
+from mechrl.core.step import Step, forked_random_state
 from mechrl.core.tap import Tap
 from mechrl.core.tree import Tree
 
@@ -74,9 +74,8 @@ def _try_one_row(step: Step, example: Inputs) -> Output:
 
 
 def _require_repeatable(step: Step, example: Inputs, first: Output) -> None:
-    with torch.random.fork_rng(devices=[]):
-        for seed in range(4):
-            torch.default_generator.manual_seed(seed)
+    for seed in range(4):
+        with forked_random_state(step.device, seed):
             if not _agree(first, _run(step, example.obs, example.state)):
                 raise ValueError(
                     "The network gives different outputs for the same input, so no effect could be "
@@ -115,7 +114,7 @@ def _is_distribution(values: Tensor | None) -> bool:
 def _draws_random_numbers(step: Step, example: Inputs) -> bool:
     if step.device.type != "cpu":
         return True
-    with torch.random.fork_rng(devices=[]):
+    with forked_random_state():
         before = torch.get_rng_state()
         _run(replace(step, draws_random_numbers=False), example.obs, example.state)
         return not torch.equal(before, torch.get_rng_state())

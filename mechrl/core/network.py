@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mechrl.core import tree
 from mechrl.core.convention import learn_convention
 from mechrl.core.detour import Detour, Visitor
-from mechrl.core.inputs import Inputs
+from mechrl.core.inputs import Inputs, conform
 from mechrl.core.output import Output
 from mechrl.core.sites import Place, SiteInfo
 from mechrl.core.step import Step, forked_random_state, swapped_weights
@@ -27,15 +27,24 @@ class Network:
 
     def __init__(self, step: Step, example: Inputs) -> None:
         self.step, self.batched = learn_convention(step, example)
-        self.example = example
+        self._example = example
         self.sites = survey(self.step, example, self.batched)
         self.detours: dict[str, Detour] = {}
         self._row_shapes = self._find_row_shapes()
         self._is_memory: dict[str, bool] = {}
 
     @property
+    def example(self) -> Inputs:
+        """On the module's device, even if that has changed since `wrap`."""
+        return Inputs(*tree.to((self._example.obs, self._example.state), self.step.device))
+
+    @property
     def recurrent(self) -> bool:
-        return self.example.state is not None
+        return self._example.state is not None
+
+    def conformed(self, name: str, given: Tree, device: torch.device) -> Tree:
+        """An observation or a state ("obs" or "state") in the form of the example's."""
+        return conform(name, given, getattr(self._example, name), device)
 
     def run(self, obs: Tree, state: Tree, visitors: Mapping[str, Visitor]) -> Output:
         """One step. Each visitor sees its site batch first, and returns it or a new tensor."""
@@ -117,9 +126,9 @@ class Network:
 
     def untrained(self, seed: int) -> "Network":
         """The same network with fresh weights. The user's module keeps its own."""
-        module, weights = self.step.module, self.step.copy_of_weights()
-        with forked_random_state(self.step.device), torch.no_grad():
-            torch.manual_seed(seed)
+        # Drawn on the CPU, so that a seed gives the same control on any device.
+        module, weights = self.step.module, tree.to(self.step.copy_of_weights(), "cpu")
+        with forked_random_state(seed=seed), torch.no_grad():
             # A bare parameter has no initialiser to call; shuffling keeps only its scale.
             for name, _ in module.named_parameters():
                 flat = weights[name].flatten()
@@ -135,7 +144,7 @@ class Network:
                         and layer.bias is not None
                     ):
                         layer.bias.zero_()
-        return self.with_weights(weights)
+        return self.with_weights(tree.to(weights, self.step.device))
 
     def with_detour(self, detour: Detour) -> "Network":
         """The network with a detour's sites, in place of any earlier detour of that name."""

@@ -37,11 +37,16 @@ class Result(Stored, ABC):
     def save(self, path: PathLike) -> None:
         """Write the table (.csv), the chart (.png, .svg, .pdf, .html) or all data (.safetensors)."""
         suffix = Path(path).suffix.lower()
-        if suffix not in (".csv", ".html", *IMAGE_SUFFIXES):
+        if suffix == ".safetensors":
             return super().save(path)
+        if suffix not in (".csv", ".html", *IMAGE_SUFFIXES):
+            raise ValueError(
+                f"Cannot tell what to write to {Path(path).name!r}. End the name with .csv for the "
+                "table, .png, .svg, .pdf or .html for the chart, or .safetensors for all data."
+            )
         with replacing(path) as temporary:
             if suffix == ".csv":
-                self.to_frame().map(_as_text).to_csv(temporary, index=False)
+                self.to_frame().map(_as_text).rename(columns=_as_text).to_csv(temporary, index=False)
             elif suffix == ".html":
                 from mechrl.core.charts import standalone_page
 

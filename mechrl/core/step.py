@@ -25,6 +25,7 @@ from mechrl.core.tree import Tree
 _ONE_STEP_AT_A_TIME = threading.RLock()
 _TRACKING = ContextVar("tracking gradients", default=False)
 WEIGHTS_SAMPLED = 4096
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,7 @@ class Step:
     @property
     def device(self) -> torch.device:
         tensors = chain(self.module.parameters(), self.module.buffers())
-        return next((tensor.device for tensor in tensors), torch.device("cpu"))
+        return next((tensor.device for tensor in tensors), CPU)
 
     def copy_of_weights(self) -> dict[str, Tensor]:
         """The parameters and buffers that the step runs on."""
@@ -124,9 +125,8 @@ class Step:
             # Validation branches on the data, and a NaN is reported later with its step.
             stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
             Distribution.set_default_validate_args(False)
-            if (
-                "torch._dynamo" in sys.modules
-            ):  # Compiled code ignores hooks added after its first call.
+            # Compiled code ignores hooks added after its first call.
+            if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self.draws_random_numbers:
                 stack.enter_context(forked_random_state(self.device))
@@ -149,9 +149,19 @@ def tracking_gradients() -> Iterator[None]:
         _TRACKING.reset(token)
 
 
-def forked_random_state(device: torch.device) -> Any:
-    """A context that puts torch's global random state back afterwards."""
-    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+@contextmanager
+def forked_random_state(device: torch.device = CPU, seed: int | None = None) -> Iterator[None]:
+    """Puts the global random state of the CPU and of `device` back afterwards.
+
+    `seed` seeds those two alone, where `torch.manual_seed` would also seed every other GPU.
+    """
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
+        yield
 
 
 def swapped_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> Any:

@@ -44,6 +44,10 @@ def take(tree: Tree, rows: Any) -> Tree:
     return map_leaves(lambda leaf: leaf[rows], tree)
 
 
+def to(tree: Tree, device: torch.device | str) -> Tree:
+    return map_leaves(lambda leaf: leaf.to(device), tree)
+
+
 def concatenate(trees: Sequence[Tree]) -> Tree:
     return map_leaves(lambda *parts: torch.cat(parts), *trees)
 

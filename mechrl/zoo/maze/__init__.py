@@ -24,7 +24,7 @@ REMOVABLE = PLANES[2:]
 
 
 def load(**options: Any) -> Agent:
-    with forked_random_state(torch.device("cpu")):
+    with forked_random_state():
         network = MazeNet()
     network.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
     options = {"env": ENV_ID, "name": "maze", **options}

@@ -49,7 +49,7 @@ def load_speaker_listener(**options: Any) -> teams.Team:
 
 
 def _trained(architecture: Callable[[], Net], name: str) -> Net:
-    with forked_random_state(torch.device("cpu")):
+    with forked_random_state():
         network = architecture()
     network.load_state_dict(load_file(Path(__file__).with_name(f"{name}.safetensors")))
     return network.eval()

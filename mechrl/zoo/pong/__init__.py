@@ -15,7 +15,7 @@ from mechrl.zoo.pong.network import PongNet
 
 
 def load(**options: Any) -> Agent:
-    with forked_random_state(torch.device("cpu")):
+    with forked_random_state():
         network = PongNet()
     network.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
     frames = torch.zeros(1, 4, 84, 84, dtype=torch.uint8)

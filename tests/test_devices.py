@@ -6,7 +6,7 @@ import torch
 import mechrl
 from mechrl import patching, probes, steering
 
-pytestmark = pytest.mark.cuda
+pytestmark = pytest.mark.device
 PLAY = {"episodes": 3, "max_steps": 30}
 
 
@@ -46,10 +46,10 @@ JOBS = {
 
 
 @pytest.fixture(scope="module", params=[("pong", "hidden"), ("memory-gru", "gru")], ids=str)
-def twins(request):
+def twins(request, device):
     name, site = request.param
     on_cpu, on_gpu = mechrl.load(name), mechrl.load(name)
-    on_gpu.module.cuda()
+    on_gpu.module.to(device)
     return on_cpu, on_gpu, mechrl.record(on_cpu, steps=400, max_steps=50, sites=[site]), site
 
 
