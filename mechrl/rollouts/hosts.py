@@ -43,6 +43,16 @@ class AtEnd:
         return self.read(env, info, obs)
 
 
+@dataclass(frozen=True)
+class ToTheEnd:
+    """Labels that are read at every step, and after an episode's last one too."""
+
+    read: Labeller
+
+    def __call__(self, env: Env, info: Mapping[str, Any], obs: Any) -> Mapping[str, Any]:
+        return self.read(env, info, obs)
+
+
 class Host:
     """Resets and steps environments in this process."""
 
@@ -74,7 +84,8 @@ class Host:
     def _moment(
         self, slot: int, env: Env, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> Moment:
-        is_read = goes_on = not (terminated or truncated)
+        goes_on = not (terminated or truncated)
+        is_read = goes_on or isinstance(self.labeller, ToTheEnd)
         mask = action_mask(env, info) if self.masked and goes_on else None
         labels = NO_LABELS
         if self.labeller is not None:
