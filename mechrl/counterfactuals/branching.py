@@ -22,13 +22,13 @@ from mechrl.rollouts.branching import Brancher, LocalPool, Saved
 from mechrl.rollouts.columns import Keep, tick_columns
 from mechrl.rollouts.concepts import Labeller, make_labeller
 from mechrl.rollouts.environments import Env, EnvSource, env_name, is_atari
-from mechrl.rollouts.evaluation import play_settings
 from mechrl.rollouts.games import Box
 from mechrl.rollouts.play import Episode, Tick, progress_bar
 from mechrl.rollouts.replayable import InexactError, checksum
 from mechrl.rollouts.rollout import Concepts, Rollout, skeleton
 from mechrl.rollouts.sight import can_observe, frames_stacked, observe
 from mechrl.rollouts.snapshots import game_state
+from mechrl.rollouts.totals import play_settings
 from mechrl.saliency.boxes import Locator, stacked, union
 
 # Each Atari game loads its ROM, and more of them at once gain little.

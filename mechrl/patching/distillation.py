@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
 from mechrl.core import tree
+from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.errors import require_memory, require_positive
 from mechrl.core.inputs import Inputs
@@ -19,10 +20,11 @@ from mechrl.core.result import Result
 from mechrl.engine.blocks import run_in_blocks
 from mechrl.patching.students import NetworkLearner, TreeLearner, TreePolicy
 from mechrl.rollouts.environments import EnvPool, EnvSource
-from mechrl.rollouts.evaluation import Comparison, Evaluation, evaluate, play_out, play_settings
+from mechrl.rollouts.evaluation import Comparison, Evaluation, evaluate
 from mechrl.rollouts.play import Episode, Player, Tick, progress_bar
 from mechrl.rollouts.recording import record
 from mechrl.rollouts.replay import replay
+from mechrl.rollouts.totals import play_out, play_settings
 
 if TYPE_CHECKING:
     import altair as alt
@@ -97,6 +99,7 @@ def distil(
     epochs: int = 5,
     learning_rate: float = 1e-3,
     seed: int = 0,
+    act: Act | None = None,
     progress: bool = True,
 ) -> tuple[Agent, Distillation]:
     """Train a student by DAgger (Ross et al. 2011), and return it with its held-out scores.
@@ -115,6 +118,7 @@ def distil(
         seed: The held-out episodes are those that `mechrl.compare` plays with this seed.
     """
     require_positive(rounds=rounds, steps=steps, episodes=episodes, epochs=epochs)
+    teacher = teacher if act is None else replace(teacher, act=act)
     row = sum(leaf.nbytes for leaf in tree.leaves(teacher.network.example.obs))
     # Joining rounds copies them, and a tree reads a pixel as four bytes.
     size = rounds * steps * row * (2 if isinstance(student, nn.Module) else 6)

@@ -10,12 +10,11 @@ from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.errors import require_positive
 from mechrl.core.inputs import Context
-from mechrl.engine.blocks import site_means
-from mechrl.patching.circuits.nodes import along, part_count
-from mechrl.patching.circuits.sampling import varying
-from mechrl.patching.parts import channel_mask
+from mechrl.patching.parts import along, channel_mask, part_count
+from mechrl.patching.samples import means_and_varying
 from mechrl.rollouts.arms import play_arms
 from mechrl.rollouts.environments import EnvSource
+from mechrl.rollouts.play import Play
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.trial import Trial
 
@@ -35,6 +34,7 @@ def knockout(
     carry: bool = False,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> Trial:
     """Play with `channels` held at their mean in `rollout`, beside as many random channels.
@@ -52,11 +52,11 @@ def knockout(
     info = agent.sites.info(site)
     count = part_count(info)
     chosen = channel_mask(site, channels, count).nonzero()[:, 0].tolist()
-    mean = site_means(agent, rollout, [site])[site]
+    mean, varying = (x[site] for x in means_and_varying(agent, rollout, [site]))
     held = torch.zeros(len(ARMS), episodes, count, dtype=torch.bool)
     held[1, :, chosen] = True
     draws = torch.rand(episodes, count, generator=torch.Generator().manual_seed(seed))
-    draws += varying(agent, rollout, [site])[site]
+    draws += varying
     held[2].scatter_(1, draws.topk(len(chosen)).indices, True)
     held = along(held.flatten(0, 1), info).to(agent.device)
 
@@ -64,9 +64,11 @@ def knockout(
         return torch.where(held[context.episode], mean, rows)
 
     edited = agent.edited(Edit(site, hold, carry=carry))
-    played, settings = play_arms(
-        edited, env, len(ARMS), episodes, None, seed, max_steps, act, envs, progress
-    )
+    play = Play(env, seed, max_steps, act, envs, n_jobs, progress)
+    played = play_arms(edited, play, len(ARMS), episodes)
     return Trial(
-        ARMS, played.returns, played.cut, settings=settings | {"site": site, "channels": chosen}
+        ARMS,
+        played.returns,
+        played.cut,
+        settings=played.settings | {"site": site, "channels": chosen},
     )

@@ -15,6 +15,7 @@ from mechrl.probes.erasure import Erase, leace
 from mechrl.probes.labels import Kinds
 from mechrl.rollouts.arms import play_arms
 from mechrl.rollouts.environments import EnvSource
+from mechrl.rollouts.play import Play
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.trial import Trial
 
@@ -35,6 +36,7 @@ def amnesic(
     carry: bool = False,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> Trial:
     """Play with a concept erased from a site by `leace`, beside two controls (Elazar et al., 2021).
@@ -73,9 +75,8 @@ def amnesic(
         return rows - change.view(rows.shape)
 
     edited = agent.edited(Edit(site, erase, carry=carry))
-    played, settings = play_arms(
-        edited, env, len(ARMS), episodes, None, seed, max_steps, act, envs, progress
-    )
+    play = Play(env, seed, max_steps, act, envs, n_jobs, progress)
+    played = play_arms(edited, play, len(ARMS), episodes)
     name = concept if isinstance(concept, str) else "concept"
-    settings |= {"site": site, "concept": name, "rank": rank, "carry": carry}
+    settings = played.settings | {"site": site, "concept": name, "rank": rank, "carry": carry}
     return Trial(ARMS, played.returns, played.cut, settings=settings)

@@ -1,29 +1,35 @@
-"""Playing several variants of an agent on the same seeds, all in one batch."""
+"""Playing one or several variants of an agent on the same seeds, in large batches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import ceil, isqrt
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechrl.core import tree
-from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
-from mechrl.core.errors import DivergedError, UnknownNameError, require_positive
+from mechrl.core.errors import UnknownNameError, require_positive
 from mechrl.core.output import Output
 from mechrl.rollouts.concepts import measurer
-from mechrl.rollouts.environments import ATARI_ENVS_AT_ONCE, EnvPool, EnvSource, is_atari
-from mechrl.rollouts.evaluation import Played, as_numbers, play_out, play_settings
+from mechrl.rollouts.elsewhere import portable
+from mechrl.rollouts.environments import EnvPool, is_atari
 from mechrl.rollouts.hosts import AtEnd
-from mechrl.rollouts.play import Episode, Player, Tick
+from mechrl.rollouts.play import Play, Player, Tick, progress_bar, write_rows
+from mechrl.rollouts.totals import as_numbers, play_out, play_settings
+from mechrl.rollouts.workers import Workers, evenly
 
 Measure: TypeAlias = str | Callable[..., Any] | None
 At: TypeAlias = Literal["steps", "end"]
 NEVER = -1
 # A small network takes little longer on this many rows than on one.
 ENVS_FOR_SMALL_INPUTS, SMALL_INPUT_ENTRIES = 256, 2000
+# Where the steps are slow a larger batch saves nothing, and smaller ones can go to more workers.
+SLOW_GAMES, SLOW_GAMES_AT_ONCE = ("mujoco", "box2d", "minigrid", "mpe2", "lbforaging"), 64
+MOST_BATCHES_IN_A_PART = 8
 
 
 class Cost(NamedTuple):
@@ -36,138 +42,122 @@ class Cost(NamedTuple):
 class Outcomes(NamedTuple):
     """What came of each episode. One that diverged has NaN for its return, measure and cost."""
 
-    played: Played
+    returns: Float[Tensor, "arm episode"]
+    lengths: Int[Tensor, "arm episode"]
+    cut: Bool[Tensor, "arm episode"]
+    measured: Float[Tensor, "arm episode"]
     cost: Float[Tensor, "arm episode"]
     diverged_at: Int[Tensor, "arm episode"]
+    by_teammate: Float[Tensor, "arm episode teammate"]
     settings: dict[str, Any]
 
 
 def play_arms(
     agent: Agent,
-    env: EnvSource,
+    play: Play,
     arms: int,
     episodes: int,
-    measure: Measure = None,
-    seed: int = 0,
-    max_steps: int | None = None,
-    act: Act | None = None,
-    envs: int | None = None,
-    progress: bool = True,
-) -> tuple[Played, dict[str, Any]]:
-    """Totals of shape [arm, episode], and the settings.
-
-    The agent's edits tell the arms apart by `context.episode`, which is arm * episodes + episode.
-    """
-    outcomes = play_outcomes(
-        agent, env, arms, episodes, measure, seed, max_steps, act, envs, progress
-    )
-    return outcomes.played, outcomes.settings
-
-
-def play_outcomes(
-    agent: Agent,
-    env: EnvSource,
-    arms: int,
-    episodes: int,
-    measure: Measure,
-    seed: int,
-    max_steps: int | None,
-    act: Act | None,
-    envs: int | None,
-    progress: bool,
     *,
+    measure: Measure = None,
     at: At = "steps",
     cost: Cost | None = None,
     may_diverge: bool = False,
 ) -> Outcomes:
-    """`play_arms` with a mean cost per step, a measure at the end, and arms that may reach NaN."""
-    require_positive(episodes=episodes, max_steps=max_steps, envs=envs)
+    """Play each arm on the same seeds, with a measure and a mean cost per step if they are given.
+
+    The agent's edits tell the arms apart by `context.episode`, which is arm * episodes + episode.
+    """
+    require_positive(episodes=episodes)
     if at not in ("steps", "end"):
         raise UnknownNameError("time to measure at", at, ("steps", "end"))
-    keys = list(range(episodes)) * arms
-
-    def play(kind: type[Player]) -> Outcomes:
-        with _open_pool(agent, env, envs, len(keys)) as pool:
-            labeller = None if measure is None else measurer(pool.first, measure)
-            labeller = AtEnd(labeller, max_steps) if labeller and at == "end" else labeller
-            player = kind(agent, pool, seed, act, labeller=labeller)
-            ends = _Ends(len(keys), max_steps) if isinstance(labeller, AtEnd) else None
-            shadow = None if cost is None else _Shadow(cost, len(keys), pool.size)
-            watchers = [watch for watch in (ends, shadow) if watch is not None]
-            played = play_out(player, keys, max_steps, progress, watchers)
-            settings = play_settings(agent, pool, seed, act, max_steps)
-        diverged_at = torch.full((len(keys),), NEVER)
-        for episode in player.diverged if isinstance(player, _Forgiving) else ():
-            diverged_at[episode.index] = episode.step
-        costs = shadow.totals / played.lengths if shadow else played.returns * torch.nan
-        returns, measured, costs = (
-            totals.where(diverged_at == NEVER, torch.nan).view(arms, episodes)
-            for totals in (played.returns, ends.values if ends else played.measured, costs)
-        )
-        lengths, cut, diverged_at = (
-            totals.view(arms, episodes) for totals in (played.lengths, played.cut, diverged_at)
-        )
-        name = getattr(measure, "__name__", "<lambda>") if callable(measure) else measure
-        name = "measure" if name == "<lambda>" else name
-        played = Played(returns, lengths, cut, measured)
-        return Outcomes(played, costs, diverged_at, settings | {"measure": name})
-
-    try:
-        return play(Player)
-    except DivergedError:
-        if not may_diverge:
-            raise
-    # The quicker player has steps in flight that an error loses. The same seeds play out the same.
-    return play(_Forgiving)
+    with EnvPool(agent, play.env, play.envs) as pool, Workers(play.n_jobs) as workers:
+        if arms > 1 and play.envs is None:
+            pool.resize(_envs_for_arms(agent, pool))
+        settings = play_settings(agent, pool, play.seed, play.act, play.max_steps)
+        teammates, parts = len(settings.get("teammates", ())), _parts(arms * episodes, pool.size)
+        job = _Job(agent, play, episodes, teammates, measure, at, cost, may_diverge)
+        if workers.take(parts):
+            quiet = replace(job, play=replace(play, progress=False))
+            played = workers.map(portable(quiet, agent, play, pool), parts)
+        else:
+            played = job(pool, parts)
+        by_part = []
+        with progress_bar(len(parts), "batch", "Batches", play.progress and len(parts) > 1) as bar:
+            for totals in played:
+                by_part.append(totals)
+                bar.update()
+    name = getattr(measure, "__name__", "<lambda>") if callable(measure) else measure
+    settings["measure"] = "measure" if name == "<lambda>" else name
+    by_arm = [totals.unflatten(0, (arms, episodes)) for totals in tree.concatenate(by_part)]
+    return Outcomes._make([*by_arm, settings])
 
 
-def _open_pool(agent: Agent, env: EnvSource, envs: int | None, episodes: int) -> EnvPool:
+def _envs_for_arms(agent: Agent, pool: EnvPool) -> int:
     example = agent.network.example
     entries = sum(leaf.numel() for leaf in tree.leaves((example.obs, example.state)))
-    if envs is not None or entries > SMALL_INPUT_ENTRIES:
-        return EnvPool(agent, env, envs)
-    pool = EnvPool(agent, env, min(episodes, ENVS_FOR_SMALL_INPUTS))
-    if is_atari(pool.first):  # The agent reads its RAM.
-        pool.size = min(pool.size, ATARI_ENVS_AT_ONCE)
-    return pool
+    if entries > SMALL_INPUT_ENTRIES or is_atari(pool.first):
+        return pool.size
+    is_slow = set(type(pool.first.unwrapped).__module__.split(".")).intersection(SLOW_GAMES)
+    return SLOW_GAMES_AT_ONCE if is_slow else ENVS_FOR_SMALL_INPUTS
 
 
-class _Forgiving(Player):
-    """Drops each episode in which the agent reaches NaN, and plays on with the others."""
+def _parts(count: int, envs: int) -> list[range]:
+    """The episodes that share their batches. Rounding depends on these, so workers must not.
 
-    diverged: tuple[Episode, ...] = ()
-
-    def ticks(self, plan: Callable[[], Sequence[Episode]]) -> Iterator[Tick]:
-        while episodes := list(plan()):
-            yield from self._advance_the_finite(episodes)
-
-    def _advance_the_finite(self, episodes: Sequence[Episode]) -> Iterator[Tick]:
-        try:
-            tick = self.advance(episodes)
-        except DivergedError:
-            if any(episode.stepping for episode in episodes):
-                raise  # The step was taken, so the NaN is the environment's reward.
-        else:
-            yield tick
-            return
-        if len(episodes) == 1:
-            self.diverged += (episodes[0],)
-            self.stop(episodes[0])
-        else:
-            yield from self._advance_the_finite(episodes[: len(episodes) // 2])
-            yield from self._advance_the_finite(episodes[len(episodes) // 2 :])
+    A part ends with its batch half empty, so a long job has longer parts as well as more of them.
+    """
+    batches = ceil(count / envs)
+    return evenly(count, ceil(batches / min(isqrt(batches // 2) or 1, MOST_BATCHES_IN_A_PART)))
 
 
-class _Ends:
-    """Collects the label that follows each episode's last step."""
+@dataclass(frozen=True, eq=False)
+class _Job:
+    """Gives the tensors of `Outcomes` for each part of the episodes, wherever it is run."""
 
-    def __init__(self, count: int, max_steps: int | None) -> None:
-        self.values, self.max_steps = torch.full((count,), torch.nan).double(), max_steps
+    agent: Agent
+    play: Play
+    episodes: int
+    teammates: int
+    measure: Measure
+    at: At
+    cost: Cost | None
+    may_diverge: bool
 
-    def __call__(self, tick: Tick) -> None:
-        for episode in tick.episodes:
-            if episode.ended or episode.step == self.max_steps:
-                self.values[episode.index] = as_numbers([episode.now().labels])[0]
+    def __call__(self, pool: EnvPool, parts: Sequence[range]) -> Iterator[list[Tensor]]:
+        labeller = None if self.measure is None else measurer(pool.first, self.measure)
+        if labeller and self.at == "end":
+            labeller = AtEnd(labeller, self.play.max_steps)
+        player = Player(self.agent, pool, self.play.seed, self.play.act, labeller=labeller)
+        player.diverged = {} if self.may_diverge else None
+        for part in parts:
+            yield self._play(player, part)
+
+    def _play(self, player: Player, part: range) -> list[Tensor]:
+        max_steps, reads_ends = self.play.max_steps, self.measure is not None and self.at == "end"
+        shadow = None if self.cost is None else _Shadow(self.cost, player.pool.size)
+        costs, ends = np.zeros(len(part)), np.full(len(part), np.nan)
+        own = np.zeros((len(part), self.teammates))
+
+        def watch(tick: Tick) -> None:
+            places = np.asarray(tick.inputs.episode) - part.start
+            if shadow is not None:
+                costs[places] += shadow.cost_of(tick)
+            if self.teammates:
+                own[places] += tick.teammate_rewards
+            for episode in tick.episodes if reads_ends else ():
+                if episode.ended or episode.step == max_steps:
+                    ends[episode.index - part.start] = as_numbers([episode.now().labels])[0]
+
+        keys = [index % self.episodes for index in part]
+        played = play_out(player, keys, max_steps, self.play.progress, [watch], part.start)
+        diverged_at = torch.tensor([(player.diverged or {}).get(index, NEVER) for index in part])
+        measured = torch.from_numpy(ends) if reads_ends else played.measured
+        cost = torch.from_numpy(costs) / (played.lengths if shadow else torch.nan)
+        returns, measured, cost = (
+            x.where(diverged_at == NEVER, torch.nan) for x in (played.returns, measured, cost)
+        )
+        own_returns = torch.from_numpy(own)
+        return [returns, played.lengths, played.cut, measured, cost, diverged_at, own_returns]
 
 
 class _Shadow:
@@ -176,23 +166,18 @@ class _Shadow:
     Lending it the edited agent's memory would hide all that an edit has built up there.
     """
 
-    def __init__(self, cost: Cost, count: int, slots: int) -> None:
-        self.cost, self.totals = cost, torch.zeros(count, dtype=torch.float64)
-        self.states = cost.original.initial_state(slots)
+    def __init__(self, cost: Cost, slots: int) -> None:
+        self.cost, self.states = cost, cost.original.initial_state(slots)
 
-    def __call__(self, tick: Tick) -> None:
+    def cost_of(self, tick: Tick) -> Float[np.ndarray, " batch"]:
         original, inputs = self.cost.original, tick.inputs
         if original.recurrent:
             slots = [episode.slot for episode in tick.episodes]
             fresh = [episode.slot for episode in tick.episodes if episode.step == 1]
-            self._remember(fresh, original.initial_state(1))
+            write_rows(self.states, fresh, original.initial_state(1))
             inputs = replace(inputs, state=tree.take(self.states, slots))
         output = original.run(original.inputs(inputs))
-        self.totals[inputs.episode] += self.cost.between(output, tick.output).cpu()
         if original.recurrent:
-            rewards = torch.from_numpy(tick.rewards)
-            self._remember(slots, original.after_step(output.state, tick.actions, rewards))
-
-    def _remember(self, slots: list[int], state: tree.Tree) -> None:
-        for held, new in zip(tree.leaves(self.states), tree.leaves(state), strict=True):
-            held[slots] = new.to(held.dtype)
+            state = original.after_step(output.state, tick.actions, torch.from_numpy(tick.rewards))
+            write_rows(self.states, slots, state)
+        return self.cost.between(output, tick.output).cpu().double().numpy()

@@ -1,13 +1,15 @@
 """Collecting a recording in memory with one copy of each row."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 
 import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
+
+from mechrl.core import tree
 
 # Rows of this many bytes or more are put in order in place, one by one.
 WIDE_ROW = 4096
@@ -30,6 +32,11 @@ class RowBuffer:
                 self.columns[name] = _allocate(column, 2 * self.count)
                 self.columns[name][:start] = column[:start]
             self.columns[name][start : self.count] = rows[name]
+
+    adopt = append
+
+    def packer(self) -> Callable[[Iterator[Mapping[str, Tensor]]], Mapping[str, Tensor]]:
+        return lambda rows: tree.concatenate(list(rows))
 
     def __getitem__(self, name: str) -> Tensor:
         return self.columns[name][: self.count]

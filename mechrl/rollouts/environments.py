@@ -83,8 +83,7 @@ class EnvPool:
         self._by_slot: dict[int, Env] = {}
         self.first = self._given[0] if self._factory is None else self._open(self._factory)
         self._freeze_normalisation(self.first)
-        usual = ATARI_ENVS_AT_ONCE if is_atari(self.first) else ENVS_AT_ONCE
-        self.size = min(size or usual, len(self._given)) if self._given else size or usual
+        self.resize(size or (ATARI_ENVS_AT_ONCE if is_atari(self.first) else ENVS_AT_ONCE))
 
     def __enter__(self) -> "EnvPool":
         return self
@@ -92,10 +91,18 @@ class EnvPool:
     def __exit__(self, *_: object) -> None:
         self.on_exit.close()
 
+    def resize(self, size: int) -> None:
+        self.size = min(size, len(self._given) or size)
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the copies are the user's own, and not made here."""
+        return self._factory is None
+
     @property
     def suits_workers(self) -> bool:
         """An emulator is slow enough to repay a process, and only Linux forks one safely."""
-        return self._factory is not None and is_atari(self.first) and sys.platform == "linux"
+        return not self.is_given and is_atari(self.first) and sys.platform == "linux"
 
     def __getitem__(self, slot: int) -> Env:
         if slot not in self._by_slot:

@@ -1,22 +1,18 @@
 """Scoring agents by their return, on seeds that pair up."""
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
-from mechrl.core.errors import require_positive
 from mechrl.core.intervals import Estimate, mean_estimate
 from mechrl.core.result import Result
-from mechrl.rollouts.environments import EnvPool, EnvSource, env_name, innermost
-from mechrl.rollouts.play import Episode, Player, Tick, act_name, progress_bar
-from mechrl.rollouts.team_env import TeamEnv
+from mechrl.rollouts.arms import play_arms
+from mechrl.rollouts.environments import EnvSource
+from mechrl.rollouts.play import Play
 
 if TYPE_CHECKING:
     import altair as alt
@@ -100,7 +96,9 @@ class Comparison(Result):
     def plot(self) -> "alt.TopLevelMixin":
         from mechrl.core.charts import samples_chart
 
-        both = {"first": self.first.returns, "second": self.second.returns}
+        names = [each.settings.get("agent") for each in (self.first, self.second)]
+        first, second = names if len(set(filter(None, names))) == 2 else ("first", "second")
+        both = {str(first): self.first.returns, str(second): self.second.returns}
         return samples_chart(both, "Return", [self.first.cut, self.second.cut])
 
     def __repr__(self) -> str:
@@ -116,28 +114,20 @@ def evaluate(
     max_steps: int | None = None,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> Evaluation:
     """Play whole episodes and report their returns.
 
-    Args:
-        env: An id, a function that makes one environment, or None for the agent's own.
-        max_steps: Cut episodes at this length. Their returns count only the steps played.
-        act: "greedy", "sample" or a function; by default, the agent's usual way.
-        envs: How many episodes run at once. It changes the speed and not the episodes.
+    `env` is an id, a function that makes one environment, or None for the agent's own. `act` is
+    "greedy", "sample" or a function, by default the agent's usual way. An episode that `max_steps`
+    cuts is marked, and its return counts only the steps played.
+
+    `envs` episodes share each forward pass. Their number moves outputs by a rounding error, which
+    a long episode of continuous actions can magnify. `n_jobs` spreads those same batches over
+    joblib's workers, so it changes nothing; a job of one batch stays in this process.
     """
-    require_positive(episodes=episodes, max_steps=max_steps, envs=envs)
-    with EnvPool(agent, env, envs) as pool:
-        settings = play_settings(agent, pool, seed, act, max_steps)
-        own = np.zeros((episodes, len(settings.get("teammates", ()))))
-
-        def add_own(tick: Tick) -> None:
-            own[np.asarray(tick.inputs.episode)] += tick.teammate_rewards
-
-        player, watchers = Player(agent, pool, seed, act), [add_own] if own.size else []
-        played = play_out(player, range(episodes), max_steps, progress, watchers)
-    by_teammate = torch.from_numpy(own) if own.size else None
-    return Evaluation(played.returns, played.lengths, played.cut, by_teammate, settings=settings)
+    return _evaluate(agent, Play(env, seed, max_steps, act, envs, n_jobs, progress), episodes)
 
 
 def compare(
@@ -150,88 +140,21 @@ def compare(
     max_steps: int | None = None,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> Comparison:
     """Play two agents on the same seeds, for a paired interval. The options are `evaluate`'s."""
-    env = first.env if env is None else env
-    options: dict[str, Any] = {"max_steps": max_steps, "act": act, "envs": envs}
-    one, other = (
-        evaluate(agent, env, episodes, seed=seed, progress=progress, **options)
-        for agent in (first, second)
-    )
+    play = Play(first.env if env is None else env, seed, max_steps, act, envs, n_jobs, progress)
+    one, other = (_evaluate(agent, play, episodes) for agent in (first, second))
     return Comparison(one, other, settings=one.settings)
 
 
-class Played(NamedTuple):
-    """Totals by episode. `measured` is the mean of the player's one label, where it has one."""
-
-    returns: Float[Tensor, " episode"]
-    lengths: Int[Tensor, " episode"]
-    cut: Bool[Tensor, " episode"]
-    measured: Float[Tensor, " episode"]
-
-
-def play_out(
-    player: Player,
-    keys: Sequence[int],
-    max_steps: int | None,
-    progress: bool,
-    watchers: Sequence[Callable[[Tick], None]] = (),
-) -> Played:
-    """Play one episode for each key. Equal keys give the same start and the same luck."""
-    returns, label_sums, label_counts = np.zeros((3, len(keys)))
-    lengths, cut = np.zeros(len(keys), dtype=np.int64), np.zeros(len(keys), dtype=bool)
-    waiting = list(enumerate(keys))[::-1]
-
-    def plan() -> list[Episode]:
-        while waiting and player.has_room:
-            player.start(*waiting.pop())
-        return player.running
-
-    with progress_bar(len(keys), "episode", "Playing", progress) as bar:
-        for tick in player.ticks(plan):
-            indices = np.asarray(tick.inputs.episode)
-            returns[indices] += tick.rewards
-            for watch in watchers:
-                watch(tick)
-            if tick.labels[0]:
-                labels = as_numbers(tick.labels)
-                label_sums[indices] += np.nan_to_num(labels)
-                label_counts[indices] += ~np.isnan(labels)
-            for episode in tick.episodes:
-                if episode.ended or episode.step == max_steps:
-                    lengths[episode.index], cut[episode.index] = episode.step, not episode.ended
-                    player.stop(episode)
-                    bar.update()
-    with np.errstate(invalid="ignore"):  # An episode without a label has no mean.
-        return Played(*map(torch.from_numpy, (returns, lengths, cut, label_sums / label_counts)))
-
-
-def as_numbers(labels: Sequence[Mapping[str, Any]]) -> Float[np.ndarray, " row"]:
-    """Each row's one label, with NaN for None."""
-    values = [list(row.values()) for row in labels]
-    try:
-        return np.array(values, dtype=float).reshape(len(labels))
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"A measure must give one number, a boolean or None, but gave {values[0][0]!r}. "
-            "For a category, compare with it, as in goal == 'gem'."
-        ) from error
-
-
-def play_settings(
-    agent: Agent, pool: EnvPool, seed: int, act: Act | None, max_steps: int | None
-) -> dict[str, Any]:
-    game = innermost(pool.first)
-    team = {"teammates": list(game.names)} if isinstance(game, TeamEnv) else {}
-    return team | {
-        "agent": agent.name,
-        "edits": [repr(edit) for edit in agent.edits],
-        "env": env_name(pool.first),
-        "seed": int(seed),
-        "act": act_name(agent, act),
-        "max_steps": max_steps,
-    }
+def _evaluate(agent: Agent, play: Play, episodes: int) -> Evaluation:
+    played = play_arms(agent, play, 1, episodes)
+    totals = (played.returns[0], played.lengths[0], played.cut[0])
+    by_teammate = played.by_teammate[0] if played.by_teammate.numel() else None
+    del played.settings["measure"]
+    return Evaluation(*totals, by_teammate, settings=played.settings)
 
 
 def _count(cut: Tensor) -> str:

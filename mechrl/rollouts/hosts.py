@@ -15,6 +15,7 @@ from joblib import cpu_count
 from mechrl.rollouts.concepts import Labeller
 from mechrl.rollouts.environments import Env, EnvPool, action_mask
 from mechrl.rollouts.team_env import TEAMMATE_REWARDS, Accompanied
+from mechrl.rollouts.workers import IN_A_WORKER
 
 SECONDS_TO_CLOSE = 2
 NO_LABELS: Mapping[str, Any] = {}
@@ -148,7 +149,7 @@ def open_hosts(pool: EnvPool, labeller: Labeller | None, masked: bool) -> Sequen
     """Workers if the pool is worth them, which it then closes; else this process."""
     host, cores = Host(pool, labeller, masked), cpu_count() if pool.suits_workers else 1
     count = min(cores, pool.size // 2)
-    if cores < 2 or count < 1 or multiprocessing.current_process().daemon:
+    if cores < 2 or count < 1 or IN_A_WORKER.get() or multiprocessing.current_process().daemon:
         return [host]
     workers: list[Worker] = []
     for _ in range(count):

@@ -17,13 +17,31 @@ from tqdm.auto import tqdm
 from mechrl.core import tree
 from mechrl.core.actions import Act, Generators
 from mechrl.core.agent import Agent
-from mechrl.core.errors import DivergedError, UnknownNameError
+from mechrl.core.errors import DivergedError, UnknownNameError, require_positive
 from mechrl.core.inputs import Inputs, as_tensor, wants_second_argument
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
 from mechrl.rollouts.concepts import Labeller
-from mechrl.rollouts.environments import Env, EnvPool, require_fit
-from mechrl.rollouts.hosts import Host, Moment, open_hosts
+from mechrl.rollouts.environments import Env, EnvPool, EnvSource, require_fit
+from mechrl.rollouts.hosts import Moment, open_hosts
+from mechrl.rollouts.workers import require_jobs
+
+
+@dataclass(frozen=True)
+class Play:
+    """How episodes are to be played: the options that `evaluate` describes."""
+
+    env: EnvSource = None
+    seed: int = 0
+    max_steps: int | None = None
+    act: Act | None = None
+    envs: int | None = None
+    n_jobs: int = 1
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        require_positive(max_steps=self.max_steps, envs=self.envs)
+        require_jobs(self.n_jobs)
 
 
 @dataclass(eq=False)
@@ -58,7 +76,8 @@ class Player:
     """Runs episodes side by side, with one forward pass for all of them at each step.
 
     All randomness is keyed by the seed and the episode, so an episode is the same whatever runs
-    beside it.
+    beside it. If `diverged` is set to a dict, an episode in which the agent reaches NaN is noted
+    there with its step and dropped, and the others play on.
     """
 
     def __init__(
@@ -75,6 +94,7 @@ class Player:
         self.agent, self.pool, self.seed = agent, pool, seed
         self.sites, self._hosts = sites, open_hosts(pool, labeller, agent.actions.masked)
         self.running: list[Episode] = []
+        self.diverged: dict[int, int] | None = None
         self._choose = chooser(agent, agent.act if act is None else act)
         self._states = agent.initial_state(pool.size)
         self._free_slots = list(range(pool.size))[::-1]
@@ -106,15 +126,20 @@ class Player:
     def ticks(self, plan: Callable[[], Sequence[Episode]]) -> Iterator[Tick]:
         """Step the episodes that `plan` names, until it names none.
 
-        With workers, the agent thinks for one half of them while the other half are being stepped.
+        In an emulator, the agent thinks for one half of them while the other half are being stepped.
+        The halves are kept where nothing is forked too, so that every batch is the same there.
         """
-        depth = 1 if isinstance(self._hosts[0], Host) else 2
+        depth = 2 if self.pool.suits_workers else 1
         under_way: deque[Callable[[], Tick]] = deque()
         while True:
             planned = plan()
             ready = [episode for episode in planned if not episode.stepping]
             if ready and len(under_way) < depth:
-                under_way.append(self._begin_step(ready[: -(-len(planned) // depth)]))
+                try:
+                    under_way.append(self._begin_step(ready[: -(-len(planned) // depth)]))
+                except _Diverged as error:
+                    self._drop(error)
+                    continue
             if not under_way:
                 return
             if not ready or len(under_way) == depth:
@@ -123,6 +148,13 @@ class Player:
     def advance(self, episodes: Sequence[Episode], forced: Tensor | None = None) -> Tick:
         """Step `episodes` once, with the agent's actions or with `forced` ones."""
         return self._begin_step(episodes, forced)()
+
+    def _drop(self, error: "_Diverged") -> None:
+        if self.diverged is None:
+            raise error
+        for episode in [each for each in self.running if each.index in error.episodes]:
+            self.diverged[episode.index] = episode.step
+            self.stop(episode)
 
     def _begin_step(
         self, episodes: Sequence[Episode], forced: Tensor | None = None
@@ -171,8 +203,7 @@ class Player:
             self._write_states([episode.slot for episode in episodes], state)
 
     def _write_states(self, slots: list[int], state: Tree) -> None:
-        for held, new in zip(tree.leaves(self._states), tree.leaves(state), strict=True):
-            held[slots] = new.to(held.dtype)
+        write_rows(self._states, slots, state)
 
 
 def progress_bar(total: int, unit: str, what: str, show: bool) -> "tqdm[Any]":
@@ -180,6 +211,11 @@ def progress_bar(total: int, unit: str, what: str, show: bool) -> "tqdm[Any]":
     return tqdm(
         total=total, unit=unit, desc=what, leave=False, delay=1, disable=None if show else True
     )
+
+
+def write_rows(held: Tree, rows: list[int], new: Tree) -> None:
+    for leaf, values in zip(tree.leaves(held), tree.leaves(new), strict=True):
+        leaf[rows] = values.to(leaf.dtype)
 
 
 def act_name(agent: Agent, act: Act | None) -> str:
@@ -254,6 +290,12 @@ def _teammate_rewards(episodes: Sequence[Episode]) -> np.ndarray | None:
     return np.array([episode.now().teammate_rewards for episode in episodes])
 
 
+class _Diverged(DivergedError):
+    """The agent reached NaN in these `episodes`, before any of the batch was stepped."""
+
+    episodes: Sequence[int] = ()
+
+
 def _require_finite(inputs: Inputs, output: Output, episodes: Sequence[Episode]) -> None:
     parts = tree.named_leaves("obs", inputs.obs) | dict(output.cache or {})
     for name, part in replace(output, cache=None).parts().items():
@@ -269,7 +311,9 @@ def _require_finite(inputs: Inputs, output: Output, episodes: Sequence[Episode])
             remedy = (
                 "" if name.startswith("obs") else " An edit may be too strong, or feed on itself."
             )
-            raise DivergedError(
+            error = _Diverged(
                 f"{name!r} became NaN or infinite at step {episode.step} of episode "
                 f"{episode.index}.{remedy}"
             )
+            error.episodes = [episodes[row].index for row in broken.nonzero()[:, 0].tolist()]
+            raise error

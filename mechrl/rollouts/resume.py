@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from mechrl.rollouts.elsewhere import nearly_equal
 from mechrl.rollouts.play import Episode, Player, Tick
 from mechrl.rollouts.storage import ROW, open_rollout, read_manifest
 
@@ -43,7 +43,7 @@ class Earlier:
         over = (stored.terminated | stored.truncated)[ends - 1] | (
             lengths == (settings["max_steps"] or 0)
         )
-        self.steps = len(stored)
+        self.steps, self.episodes = len(stored), int(ids[-1]) + 1
         self.finished = dict(zip(ids[over].tolist(), lengths[over].tolist(), strict=True))
         spans = map(range, (ends - lengths)[~over].tolist(), ends[~over].tolist())
         self._unfinished = dict(zip(ids[~over].tolist(), spans, strict=True))
@@ -66,7 +66,7 @@ class Earlier:
         for name in now.keys() ^ then.columns.keys():
             raise self._differs(f"only one of them has {name}")
         for name, column in now.items():
-            if not _close(column, then.read(name)):
+            if not nearly_equal(column, then.read(name)):
                 raise self._differs(
                     f"{name} differs at step {len(rows) - 1} of episode {episode.index}"
                 )
@@ -76,12 +76,3 @@ class Earlier:
             f"{self._folder} holds a recording that this call would not have made: {how}. "
             "Choose another path; the folder is unchanged."
         )
-
-
-def _close(now: Tensor, then: Tensor) -> bool:
-    """Equal up to the rounding that comes with another batch size."""
-    if now.shape != then.shape or not now.is_floating_point():
-        return torch.equal(now, then)
-    share = max(1e-4, 2 * torch.finfo(now.dtype).eps)
-    scale = float(then.nan_to_num(0, 0, 0).abs().max()) if then.numel() else 0.0
-    return torch.allclose(now, then, rtol=0, atol=share * scale + 1e-6, equal_nan=True)

@@ -1,24 +1,55 @@
 """Which episodes to play so as to get the first N steps of episodes 0, 1, 2 and so on."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from mechrl.rollouts.play import Episode
 
 GUESSED_LENGTH = 1000
+# A part ends with its batch half empty, so it is long. It is about a shard for a small network.
+STEPS_PER_ENV = 1024
+# Their lengths are a guess, so there are few of them.
+MOST_FIRST_PARTS = 32
+
+
+class Part(NamedTuple):
+    """Episodes that share their batches. They are played whole, or for their first `steps` steps."""
+
+    episodes: range
+    steps: int
+    usual_length: float
+
+
+def next_parts(left: int, episodes: int, steps: int, envs: int, longest: int | None) -> list[Part]:
+    """Parts that are likely to be needed whole, once so many `episodes` have given so many `steps`.
+
+    The last part is alone, and goes on until it has the steps that are `left`. Rounding depends on
+    the parts, so they must not depend on the number of workers.
+    """
+    usual = steps / episodes if episodes else longest or GUESSED_LENGTH
+    size = envs * max(round(STEPS_PER_ENV / usual), 1)
+    if episodes:  # Less a standard error, for lengths that vary by as much as their mean.
+        count = int(left / usual * (1 - episodes**-0.5)) // size
+    else:
+        count = min(left // longest // size, MOST_FIRST_PARTS) if longest else 0
+    if left <= 2 * envs * STEPS_PER_ENV or (episodes and left < 1.5 * size * usual):
+        return [Part(range(episodes, sys.maxsize), left, usual)]
+    starts = range(episodes, episodes + max(count, 1) * size, size)
+    return [Part(range(start, start + size), left, usual) for start in starts]
 
 
 class Schedule:
-    """Plays later episodes beside earlier ones only as far as they are likely to be needed.
+    """Plays later episodes of a part beside earlier ones only as far as they are likely to be needed.
 
     The guesses affect how much work is thrown away at the end, and never which steps are kept.
     """
 
-    def __init__(self, steps: int, longest: int | None, finished: Mapping[int, int]) -> None:
+    def __init__(self, part: Part, finished: Mapping[int, int]) -> None:
         """`finished` gives the length of each episode that an earlier run played to its end."""
-        self.steps = steps
-        self._first_guess = longest or GUESSED_LENGTH
-        self._earlier = finished
-        self._next_index = self._finished_count = self._finished_steps = 0
+        self.part, self._earlier = part, finished
+        self._next_index = part.episodes.start
+        self._finished_count = self.finished_steps = 0
         # For each running episode, in order, the steps in the finished episodes before it.
         self._steps_before: dict[int, int] = {}
         self._skip_finished()
@@ -26,7 +57,7 @@ class Schedule:
     def begin(self) -> int:
         """The index of the next episode."""
         index = self._next_index
-        self._steps_before[index] = self._finished_steps
+        self._steps_before[index] = self.finished_steps
         self._next_index += 1
         self._skip_finished()
         return index
@@ -42,19 +73,22 @@ class Schedule:
 
         The first running episode's place is exact, so nothing is planned only when all is done.
         """
-        usual = self._finished_steps / self._finished_count if self._finished_count else None
-        needed, expected = [], 0.0
+        episodes, steps, usual = self.part
+        if self._finished_count:
+            usual = self.finished_steps / self._finished_count
+        growth = 1.1 if self._finished_count or episodes.start else 2
+        needed, expected, before = [], 0.0, self._steps_before
         for episode in running:
-            if self._steps_before[episode.index] + expected + episode.step < self.steps:
+            if before[episode.index] + expected + episode.step < steps:
                 needed.append(episode)
-            expected += max(usual or self._first_guess, episode.step * (1.1 if usual else 2))
-        return needed, self._finished_steps + expected < self.steps
+            expected += usual if usual > episode.step * growth else episode.step * growth
+        return needed, self._next_index in episodes and self.finished_steps + expected < steps
 
     def _skip_finished(self) -> None:
-        while self._next_index in self._earlier:
+        while self._next_index in self._earlier and self._next_index in self.part.episodes:
             self._count(self._earlier[self._next_index])
             self._next_index += 1
 
     def _count(self, length: int) -> None:
         self._finished_count += 1
-        self._finished_steps += length
+        self.finished_steps += length

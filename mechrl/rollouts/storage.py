@@ -1,40 +1,41 @@
 """Recordings on disk: a folder of immutable safetensors shards and a manifest.
 
-A shard appears whole or not at all, and holds a checksum for each of its columns. The manifest is
-written when a recording starts and again when it ends, so a killed run leaves a folder that reads.
+The manifest is written when a recording starts and again when it ends, so a killed run leaves a folder
+that reads. A worker's shards wait in a folder of their own until the process that holds the lock
+adopts them, so work that is done twice is stored once.
 """
 
 import json
 import shutil
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from jaxtyping import Int
 from torch import Tensor
 
-from mechrl.core import tree
 from mechrl.core.files import PathLike, replacing, require_readable
 from mechrl.core.tree import Tree
-from mechrl.rollouts.concepts import time_order
 from mechrl.rollouts.rollout import Rollout, row_bytes
+from mechrl.rollouts.shards import (
+    DamagedRecordingError,
+    DiskColumn,
+    Shards,
+    ShardWriter,
+    count_shards,
+)
 
 FORMAT_VERSION = 1
-MANIFEST, LOCK = "manifest.json", ".lock"
+MANIFEST, LOCK, STAGING = "manifest.json", ".lock", ".workers"
 # Rows are written as they come and read in the order of two columns: episode and step for play,
 # and this one, twice, for a copy of a rollout.
 ROW = "row"
 SHARD_BYTES, SHARD_ROWS = 32_000_000, 32_768
-
-
-class DamagedRecordingError(ValueError):
-    """A file of a recording is missing or does not match its checksum."""
 
 
 def open_rollout(path: PathLike, *, surplus: bool = False) -> Rollout:
@@ -42,20 +43,15 @@ def open_rollout(path: PathLike, *, surplus: bool = False) -> Rollout:
 
     Episodes run side by side, so a few steps beyond those asked for may be stored: the `surplus`.
     """
-    folder = Path(path)
+    folder = Path(path).absolute()
     manifest = read_manifest(folder)
-    shards = Shards(folder, _count_shards(folder, manifest))
+    shards = Shards(folder, count_shards(folder, manifest["shards"]))
     if not shards.count:
         raise ValueError(f"The recording in {folder} was stopped before it had written a shard.")
-    major, minor = (
-        [shards.read(shard, name).clone() for shard in range(shards.count)]
-        for name in manifest["order"]
-    )
-    sizes = torch.tensor([len(part) for part in major])
-    stored = time_order(torch.cat(major), torch.cat(minor))
+    stored, starts = _in_order(shards, manifest["order"])
     stored = stored[: manifest["steps"] if manifest["complete"] and not surplus else None]
     columns = {
-        name: DiskColumn(shards, name, sizes.cumsum(0) - sizes, stored, **_row_type(*row))
+        name: DiskColumn(shards, name, starts, stored, **_row_type(*row))
         for name, row in manifest["columns"].items()
         if name != ROW
     }
@@ -103,64 +99,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise DamagedRecordingError(f"{path} is damaged: {error}") from error
 
 
-@dataclass(eq=False)
-class Shards:
-    """A recording's shards. Each column of each is checked the first time that it is read."""
-
-    folder: Path
-    count: int
-    _checked: set[tuple[int, str]] = field(default_factory=set)
-
-    def read(self, shard: int, name: str) -> Tensor:
-        """A column of one shard, mapped into memory for as long as the tensor lives."""
-        path = _shard_path(self.folder, shard)
-        try:
-            with safe_open(path, framework="pt") as file:
-                column, expected = file.get_tensor(name), (file.metadata() or {}).get(name)
-        except (SafetensorError, FileNotFoundError) as error:
-            raise DamagedRecordingError(f"The shard {path} cannot be read: {error}") from error
-        if (shard, name) not in self._checked and _checksum(column) != expected:
-            raise DamagedRecordingError(f"The shard {path} is damaged: {name} fails its checksum.")
-        self._checked.add((shard, name))
-        return column
-
-
-@dataclass(frozen=True, eq=False)
-class DiskColumn:
-    """A column across all shards. `stored` gives each row's position in the order of writing."""
-
-    shards: Shards
-    name: str
-    starts: Tensor
-    stored: Tensor
-    row_shape: torch.Size
-    dtype: torch.dtype
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size([len(self.stored), *self.row_shape])
-
-    def __getitem__(self, rows: Any) -> Tensor:
-        positions, order = self.stored[rows].sort()
-        gathered = torch.empty(len(order), *self.row_shape, dtype=self.dtype)
-        owners = torch.searchsorted(self.starts, positions, right=True) - 1
-        shards, counts = (part.tolist() for part in owners.unique_consecutive(return_counts=True))
-        for shard, at, into in zip(
-            shards, positions.split(counts), order.split(counts), strict=True
-        ):
-            gathered[into] = self.shards.read(shard, self.name)[at - self.starts[shard]]
-        return gathered
-
-
-class ShardWriter:
+class Writer:
     """Appends rows to the recording in a folder. Use `writing` to get one."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
-        self.shards = _count_shards(folder, self.manifest) if self.manifest else 0
-        self._pending: list[Mapping[str, Tensor]] = []
-        self._pending_rows = self._shard_rows = 0
+        self.shards = ShardWriter(folder, count_shards(folder, self.manifest.get("shards", 0)))
 
     def begin(
         self,
@@ -171,7 +116,7 @@ class ShardWriter:
         stored: int = 0,
     ) -> None:
         """Check that what is not yet `stored` will fit, and write the manifest."""
-        bytes_per_row = sum(column[0].nbytes for column in first.values())
+        bytes_per_row = sum(map(row_bytes, first.values()))
         needed, free = bytes_per_row * (steps - stored), shutil.disk_usage(self.folder).free
         if needed > free:
             raise OSError(
@@ -179,7 +124,7 @@ class ShardWriter:
                 f"{self.folder} has {free / 1e9:,.2f} GB free. Record fewer steps or sites, or "
                 "use pool=True or dtype=torch.float16."
             )
-        self._shard_rows = min(max(SHARD_BYTES // bytes_per_row, 1), SHARD_ROWS)
+        self.shards.rows_per_shard = min(max(SHARD_BYTES // bytes_per_row, 1), SHARD_ROWS)
         columns = {name: [str(x.dtype), list(x.shape[1:])] for name, x in first.items()}
         self._write_manifest(
             format_version=FORMAT_VERSION,
@@ -192,35 +137,31 @@ class ShardWriter:
         )
 
     def append(self, rows: Mapping[str, Tensor]) -> None:
-        self._pending.append(rows)
-        self._pending_rows += len(rows["episode"])
-        if self._pending_rows >= self._shard_rows:
-            self._flush()
+        self.shards.append(rows)
+
+    def packer(self) -> Callable[[Iterable[Mapping[str, Tensor]]], tuple[Path, int]]:
+        """A function with which a worker writes its own shards, for `adopt` to take."""
+        (self.folder / STAGING).mkdir(exist_ok=True)
+        return partial(_stage, self.folder / STAGING, self.shards.rows_per_shard)
+
+    def adopt(self, staged: tuple[Path, int]) -> None:
+        self.shards.take_over(*staged)
+        shutil.rmtree(staged[0])
 
     def finish(self, steps: int) -> None:
-        self._flush()
+        self.shards.flush()
         self._write_manifest(steps=int(steps), complete=True)
 
-    def _flush(self) -> None:
-        if not self._pending:
-            return
-        columns = tree.concatenate(self._pending)
-        checksums = {name: _checksum(column) for name, column in columns.items()}
-        with replacing(_shard_path(self.folder, self.shards)) as temporary:
-            temporary.write_bytes(save(columns, metadata=checksums))
-        self.shards += 1
-        self._pending, self._pending_rows = [], 0
-
     def _write_manifest(self, **entries: Any) -> None:
-        self.manifest |= entries | {"shards": self.shards}
+        self.manifest |= entries | {"shards": self.shards.count}
         with replacing(self.folder / MANIFEST) as temporary:
             temporary.write_text(json.dumps(self.manifest, indent=1), encoding="utf-8")
 
 
 @contextmanager
-def writing(path: PathLike, *, resume: bool) -> Iterator[ShardWriter]:
+def writing(path: PathLike, *, resume: bool) -> Iterator[Writer]:
     """Sole access to a folder that is new, empty or, with `resume`, a recording."""
-    folder = Path(path)
+    folder = Path(path).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     taken = any(not entry.name.startswith(".") for entry in folder.iterdir())
     if taken and not (resume and (folder / MANIFEST).exists()):
@@ -232,22 +173,47 @@ def writing(path: PathLike, *, resume: bool) -> Iterator[ShardWriter]:
     with lock:
         for left_by_a_killed_run in folder.glob(".*.partial.*"):
             left_by_a_killed_run.unlink()
-        yield ShardWriter(folder)
+        try:
+            yield Writer(folder)
+        finally:  # A worker that was given up on may still be writing there.
+            shutil.rmtree(folder / STAGING, ignore_errors=True)
 
 
-def _shard_path(folder: Path, shard: int) -> Path:
-    return folder / f"shard-{shard:06}.safetensors"
+def _stage(
+    staging: Path, rows_per_shard: int, rows: Iterable[Mapping[str, Tensor]]
+) -> tuple[Path, int]:
+    """In a worker: write shards to a new folder, and return it with their number."""
+    if not staging.is_dir():
+        raise FileNotFoundError(
+            f"A worker cannot see {staging.parent}. Workers write their own shards, so path= must "
+            "be on a file system that all of them share, under the same name."
+        )
+    shards = ShardWriter(staging / uuid.uuid4().hex, 0, rows_per_shard)
+    shards.folder.mkdir()
+    for each in rows:
+        shards.append(each)
+    shards.flush()
+    return shards.folder, shards.count
 
 
-def _count_shards(folder: Path, manifest: Mapping[str, Any]) -> int:
-    """Shards are numbered without gaps, so one that is missing is named when it is read."""
-    numbers = [int(path.stem[-6:]) for path in folder.glob(f"shard-{'[0-9]' * 6}.safetensors")]
-    return max(manifest["shards"], max(numbers, default=-1) + 1)
-
-
-def _checksum(column: Tensor) -> str:
-    content = zlib.crc32(column.reshape(-1).view(torch.uint8).numpy().data)
-    return f"{column.dtype} {list(column.shape)} crc32 {content:08x}"
+def _in_order(shards: Shards, order: Sequence[str]) -> tuple[Int[Tensor, " row"], Tensor]:
+    """Each row's position in the order of writing, and the position at which each shard starts."""
+    major = [shards.read(shard, order[0]).clone() for shard in range(shards.count)]
+    sizes = torch.tensor([len(part) for part in major])
+    starts = sizes.cumsum(0) - sizes
+    if order[0] == ROW:
+        return torch.cat(major).argsort(), starts
+    # An episode's steps count up from 0, so each row's place follows without a sort.
+    lengths = torch.zeros(max(int(part.max()) for part in major) + 1, dtype=torch.long)
+    for part in major:
+        lengths.index_add_(0, part, torch.ones_like(part))
+    firsts, stored = lengths.cumsum(0) - lengths, torch.full((int(sizes.sum()),), -1)
+    for shard, (episode, start) in enumerate(zip(major, starts.tolist(), strict=True)):
+        places = (firsts[episode] + shards.read(shard, "step")).clamp_max(len(stored) - 1)
+        stored[places] = torch.arange(start, start + len(episode))
+    if stored.min() < 0:
+        raise DamagedRecordingError(f"{shards.folder} holds some steps twice, or lacks some.")
+    return stored, starts
 
 
 def _row_type(dtype: str, shape: Sequence[int]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Judging a dictionary by whether the agent still plays through it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float, Int
@@ -14,8 +14,9 @@ from mechrl.core.errors import require_positive
 from mechrl.core.inputs import Context
 from mechrl.engine.moments import mean_and_spread
 from mechrl.patching.circuits.play import uniform_policy
-from mechrl.rollouts.arms import NEVER, Cost, play_outcomes
+from mechrl.rollouts.arms import NEVER, Cost, Outcomes, play_arms
 from mechrl.rollouts.environments import EnvSource
+from mechrl.rollouts.play import Play
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.trial import KeptTrial
 from mechrl.sae.dictionary import Dictionary
@@ -73,6 +74,7 @@ def evaluate(
     max_steps: int | None = None,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> Fidelity:
     """Play with the dictionary spliced in, beside the intact agent and the controls, and `score` it.
@@ -81,10 +83,9 @@ def evaluate(
     "ablated" holds the site at its mean. At a recurrent layer each is also played "carried", that
     is, written into memory. The other options are `mechrl.evaluate`'s.
 
-    Args:
-        rollout: A recording of the site, such as the one that the dictionary was trained on.
-        agent: By default, the rollout's.
-        seed: By default the one after the training recording's, so that the episodes are new.
+    `rollout` is a recording of the site, such as the one that the dictionary was trained on, and
+    `agent` defaults to its agent. `seed` defaults to the one after the training recording's, so
+    that the episodes are new.
     """
     require_positive(episodes=episodes, max_steps=max_steps, envs=envs)
     player = agent_of(rollout, agent)
@@ -94,11 +95,11 @@ def evaluate(
     reconstruction = score(sae, rollout, agent=player)
     cost = Cost(player, Divergence.in_play(player, env, chosen, max_steps, act))
 
-    def play(edited: Agent, how: Act | None) -> Any:
-        options = (episodes, None, chosen, max_steps, how, envs, progress)
+    def play(edited: Agent, how: Act | None) -> Outcomes:
+        options = Play(env, chosen, max_steps, how, envs, n_jobs, progress)
         shadow = None if edited is player else cost
-        return play_outcomes(
-            edited, env, 1, *options, cost=shadow, may_diverge=edited is not player
+        return play_arms(
+            edited, options, 1, episodes, cost=shadow, may_diverge=edited is not player
         )
 
     uniform = uniform_policy(player, env)
@@ -109,8 +110,8 @@ def evaluate(
     kl[0] = 0  # The intact agent needs no shadow to be equal to it.
     return Fidelity(
         list(played),
-        torch.cat([each.played.returns for each in outcomes]),
-        torch.cat([each.played.cut for each in outcomes]),
+        torch.cat([each.returns for each in outcomes]),
+        torch.cat([each.cut for each in outcomes]),
         kl,
         torch.cat([each.diverged_at for each in outcomes]),
         reconstruction,

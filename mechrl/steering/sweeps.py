@@ -10,8 +10,9 @@ from mechrl.core.agent import Agent
 from mechrl.core.direction import Direction
 from mechrl.core.edits import Edit, When
 from mechrl.core.errors import DivergedError, require_positive
-from mechrl.rollouts.arms import NEVER, At, Cost, Measure, play_outcomes
+from mechrl.rollouts.arms import NEVER, At, Cost, Measure, play_arms
 from mechrl.rollouts.environments import EnvSource
+from mechrl.rollouts.play import Play
 from mechrl.steering.curve import SteeringCurve
 from mechrl.steering.divergence import Divergence
 from mechrl.steering.plans import Plan, along, dosed
@@ -36,6 +37,7 @@ def sweep(
     control: bool = True,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> SteeringCurve:
     """A behaviour of your choice and its cost, in return and in KL, at each strength on the same seeds.
@@ -44,16 +46,17 @@ def sweep(
     choice of direction as well as the luck of the episode. An episode that reaches NaN is dropped
     with its step noted, and the others play on.
 
-    Args:
-        direction: What to add. Or any edit, such as `Project`, whose change is then scaled.
-        strengths: In site spreads, by default -1 to 1; for an edit, in shares of its change, by
-            default 0 to 1. Strength 0 is always played.
-        measure: The name of a ready-made concept or of an entry of the observation, or a function
-            of `(env)` or `(env, info)`.
-        at: "steps" averages the measure over an episode; "end" reads it after the last step.
-        control: Whether to play the random directions, which nearly doubles the work.
+    `direction` may also be any edit, such as `Project`, whose change is then scaled. `strengths` are
+    in site spreads, by default -1 to 1; for an edit they are shares of its change, by default 0 to 1.
+    Strength 0 is always played. `control=False` leaves out the random directions, which are nearly
+    half of the work.
+
+    `measure` is the name of a ready-made concept or of an entry of the observation, or a function of
+    `(env)` or `(env, info)`. `at="steps"` averages it over an episode, and `at="end"` reads it after
+    the last step. The other options are `mechrl.evaluate`'s.
     """
     require_positive(episodes=episodes)
+    play = Play(env, seed, max_steps, act, envs, n_jobs, progress)
     if isinstance(direction, Edit) and (carry or when is not None):
         raise ValueError("An edit has its own carry= and when=. Give them to it, not to sweep.")
     if strengths is None:
@@ -68,30 +71,25 @@ def sweep(
     edit = (
         dosed(agent, direction, plan)
         if isinstance(direction, Edit)
-        else (along(agent, direction, plan, carry, when))
+        else along(agent, direction, plan, carry, when)
     )
     steered = agent.edited(edit)
     divergence = Divergence.in_play(agent, env, seed, max_steps, act)
-    played, kl, diverged_at, settings = play_outcomes(
+    played = play_arms(
         steered,
-        env,
+        play,
         len(strength),
         episodes,
-        measure,
-        seed,
-        max_steps,
-        act,
-        envs,
-        progress,
+        measure=measure,
         at=at,
         cost=Cost(agent, divergence),
         may_diverge=True,
     )
-    _require_finite_baseline(diverged_at[levels.tolist().index(0)])
+    _require_finite_baseline(played.diverged_at[levels.tolist().index(0)])
     own = torch.arange(len(levels))
     random = torch.where(levels == 0, own, len(levels) + (levels != 0).cumsum(0) - 1)
     arms = torch.stack([own, random]) if control else own[None]
-    settings |= {
+    settings = played.settings | {
         "site": str(direction.site),
         "carry": edit.carry,
         "edits": [repr(e) for e in agent.edits],
@@ -102,8 +100,8 @@ def sweep(
         played.returns[arms],
         played.cut[arms],
         None if measure is None else played.measured[arms],
-        kl[arms],
-        diverged_at[arms],
+        played.cost[arms],
+        played.diverged_at[arms],
         settings=settings | {"at": at, "kl": divergence.description},
     )
 

@@ -22,10 +22,10 @@ from mechrl.core.intervals import Estimate, mean_estimate, share_estimate
 from mechrl.core.result import Result
 from mechrl.rollouts.concepts import ConceptSource, make_labeller
 from mechrl.rollouts.environments import EnvPool
-from mechrl.rollouts.evaluation import play_out, play_settings
 from mechrl.rollouts.hosts import AtEnd
 from mechrl.rollouts.play import Player, Tick
 from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.totals import play_out, play_settings
 from mechrl.steering.plans import Plan, dosed
 from mechrl.teams.communication.alignment import affine_fit
 from mechrl.teams.team import Team, team_of
@@ -81,7 +81,7 @@ class Goals(Stored):
         return edits
 
 
-def find_goals(rollout: Rollout, site: str, concept: str, team: Team | None = None) -> Goals:
+def find_goals(rollout: Rollout, site: str, concept: str, *, team: Team | None = None) -> Goals:
     """Find how each teammate's `site` shows the goal that it pursues.
 
     A teammate's goal in an episode is its last value of the concept "<teammate>.<concept>", such as
@@ -163,18 +163,11 @@ class Redistribution(Result):
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame(
-            {"arm": arm}
-            | dict(zip(self._labels(), self.on_goal[at].double().mean(0).tolist(), strict=True))
-            | {"return": float(returns.mean())}
-            | dict(
-                zip(
-                    ("change", "low", "high"), mean_estimate(returns - self.returns[0]), strict=True
-                )
-            )
-            | {"cut": int(self.cut[at].sum())}
-            for at, (arm, returns) in enumerate(zip(ARMS, self.returns, strict=True))
-        )
+        changes = [mean_estimate(returns - self.returns[0]) for returns in self.returns]
+        shares = dict(zip(self._labels(), self.on_goal.double().mean(1).T.numpy(), strict=True))
+        frame = pd.DataFrame({"arm": ARMS} | shares | {"return": self.returns.mean(1).numpy()})
+        frame[["change", "low", "high"]] = changes
+        return frame.assign(cut=self.cut.sum(1).numpy())
 
     def plot(self) -> "alt.TopLevelMixin":
         from mechrl.teams.charts import shares_chart
@@ -200,7 +193,10 @@ def redistribute(
 ) -> Redistribution:
     """Steer teammates to the goals in `assignment`, beside random edits of the same size.
 
-    `concepts` are the labels that `record` was given, if the goal's concept is one of your own.
+    `goals` come from `find_goals`, and a `strength` of 1 exchanges the whole of the goal that a
+    site shows. The same edit may work at one site and not at the next, so choose a site on one seed
+    and report another. `concepts` are the labels that `record` was given, if the goal's concept is
+    one of your own.
     """
     require_positive(episodes=episodes, max_steps=max_steps, envs=envs)
     if not assignment:

@@ -15,6 +15,7 @@ from mechrl.patching.circuits.circuit import Circuit
 from mechrl.rollouts.arms import play_arms
 from mechrl.rollouts.environments import EnvPool, EnvSource
 from mechrl.rollouts.evaluation import evaluate
+from mechrl.rollouts.play import Play
 from mechrl.rollouts.trial import KeptTrial
 
 ARMS = ["intact", "circuit", "random circuits", "random policy"]
@@ -40,6 +41,7 @@ def play_circuit(
     max_steps: int | None = None,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> CircuitTrial:
     """Play with every node outside `circuit` ablated, beside its controls. No edge is removed.
@@ -51,9 +53,8 @@ def play_circuit(
     each = torch.arange(episodes)
     arms = torch.cat([each * 0 - 1, each * 0, each % controls + 1])
     edited = agent.edited(*circuit.edits_for(agent, arms))
-    played, settings = play_arms(
-        edited, env, 3, episodes, None, seed, max_steps, act, envs, progress
-    )
+    play = Play(env, seed, max_steps, act, envs, n_jobs, progress)
+    played = play_arms(edited, play, 3, episodes)
     random = evaluate(
         agent,
         env,
@@ -62,13 +63,14 @@ def play_circuit(
         max_steps=max_steps,
         act=uniform,
         envs=envs,
+        n_jobs=n_jobs,
         progress=progress,
     )
     return CircuitTrial(
         ARMS,
         torch.cat([played.returns, random.returns[None]]),
         torch.cat([played.cut, random.cut[None]]),
-        settings=settings | {"nodes": circuit.nodes},
+        settings=played.settings | {"nodes": circuit.nodes},
     )
 
 

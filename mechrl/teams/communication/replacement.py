@@ -16,11 +16,11 @@ from mechrl.core.inputs import Context
 from mechrl.core.intervals import Estimate, mean_estimate, share_estimate
 from mechrl.core.output import Output
 from mechrl.core.result import Result
-from mechrl.rollouts.arms import Cost, Measure, play_outcomes
+from mechrl.rollouts.arms import Cost, Measure, play_arms
 from mechrl.rollouts.concepts import measurer
 from mechrl.rollouts.environments import EnvPool
-from mechrl.rollouts.evaluation import as_numbers, play_out
-from mechrl.rollouts.play import Player, Tick
+from mechrl.rollouts.play import Play, Player, Tick
+from mechrl.rollouts.totals import as_numbers, play_out
 from mechrl.steering.divergence import Divergence
 from mechrl.teams.communication.channels import Channel
 from mechrl.teams.team import Team
@@ -106,18 +106,20 @@ def swap_messages(
     max_steps: int | None = None,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> MessageEffect:
     """Let the listener hear, step by step, what it heard in another episode.
 
     Beside that it is muted and, as a control, hears another episode with the same meaning.
 
-    Args:
-        meaning: What the speaker has to convey, read at the first step: a concept's name, or a
-            function of `(env)` or `(env, info)`. The other episode then has another meaning.
-        outcome: What the listener did, in the same terms, read after the last step.
+    `meaning` is what the speaker has to convey, read at the first step: a concept's name, or a
+    function of `(env)` or `(env, info)`. The other episode then has another meaning. `outcome` is
+    what the listener did, in the same terms, read after the last step. The other options are
+    `mechrl.evaluate`'s.
     """
-    play = _Play(team, channel, env, meaning, episodes, seed, max_steps, act, envs, progress)
+    options = Play(env, seed, max_steps, act, envs, n_jobs, progress)
+    play = _Play(team, channel, meaning, episodes, options)
     heard, meant = play.listen()
     generator, unlike = torch.Generator().manual_seed(seed), ~torch.eye(episodes, dtype=torch.bool)
     same = None if meant is None else meant == meant[:, None]
@@ -146,6 +148,7 @@ def mute_messages(
     max_steps: int | None = None,
     act: Act | None = None,
     envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> MessageEffect:
     """Let the listener hear zeros. The options are `swap_messages`'s.
@@ -153,7 +156,8 @@ def mute_messages(
     Silence may be new to the listener, and upset it even if the messages say nothing. So beside that
     it hears "scrambled" ones: real messages, from a random episode at each step.
     """
-    play = _Play(team, channel, env, meaning, episodes, seed, max_steps, act, envs, progress)
+    options = Play(env, seed, max_steps, act, envs, n_jobs, progress)
+    play = _Play(team, channel, meaning, episodes, options)
     heard, meant = play.listen()
     generator = torch.Generator().manual_seed(seed)
     donors = torch.randint(episodes, heard.messages.shape[:2], generator=generator)
@@ -184,18 +188,13 @@ def _silence(rows: Rows, episode: Tensor, step: Tensor) -> Rows:
 class _Play:
     team: Team
     channel: Channel
-    env: Any
     meaning: Measure
     episodes: int
-    seed: int
-    max_steps: int | None
-    act: Act | None
-    envs: int | None
-    progress: bool
+    play: Play
 
     def listen(self) -> tuple[_Heard, Float[Tensor, " episode"] | None]:
         """The messages of the intact team's episodes, and what each episode's meant."""
-        require_positive(episodes=self.episodes, max_steps=self.max_steps, envs=self.envs)
+        require_positive(episodes=self.episodes)
         if not isinstance(self.team, Team) or not isinstance(self.channel, Channel):
             raise TypeError("This takes a team and a teams.Channel, in that order.")
         site, meant = self.channel.site_in(self.team), torch.zeros(self.episodes).double()
@@ -208,10 +207,12 @@ class _Play:
                 if label and episode.step == 1:
                     meant[episode.index] = as_numbers([label])[0]
 
-        with EnvPool(self.team, self.env, self.envs) as pool:
+        with EnvPool(self.team, self.play.env, self.play.envs) as pool:
             labeller = None if self.meaning is None else measurer(pool.first, self.meaning)
-            player = Player(self.team, pool, self.seed, self.act, [site.name], labeller)
-            played = play_out(player, range(self.episodes), self.max_steps, self.progress, [note])
+            player = Player(self.team, pool, self.play.seed, self.play.act, [site.name], labeller)
+            played = play_out(
+                player, range(self.episodes), self.play.max_steps, self.play.progress, [note]
+            )
         if meant.isnan().any():
             raise ValueError("meaning= must have a value at every episode's first step.")
         messages = pad_sequence([torch.stack(rows) for rows in heard], batch_first=True)
@@ -233,22 +234,24 @@ class _Play:
                 rows[own] = replace(rows[own], played[own] % count, step[own])
             return rows
 
-        divergence = Divergence.in_play(team[listener], self.env, self.seed, self.max_steps, None)
+        divergence = Divergence.in_play(
+            team[listener], self.play.env, self.play.seed, self.play.max_steps, None
+        )
 
         def between(*outputs: Output) -> Tensor:
             return divergence(*(team.output_of(listener, output) for output in outputs))
 
-        played, kl, _, settings = play_outcomes(
-            team.edited(self.channel.edit(team, overhear)),
-            *(self.env, 1 + len(arms), count, outcome, self.seed, self.max_steps, self.act),
-            *(self.envs, self.progress),
-            at="end",
-            cost=Cost(team, between),
+        edited, cost = team.edited(self.channel.edit(team, overhear)), Cost(team, between)
+        played = play_arms(
+            edited, self.play, 1 + len(arms), count, measure=outcome, at="end", cost=cost
         )
-        settings |= {"channel": str(self.channel), "edits": list(map(repr, team.edits))}
+        settings = played.settings | {
+            "channel": str(self.channel),
+            "edits": list(map(repr, team.edits)),
+        }
         outcomes = None if outcome is None else played.measured
         return MessageEffect(
             ["intact", *arms],
-            *(played.returns, played.cut, kl, outcomes, meant, swapped_in),
+            *(played.returns, played.cut, played.cost, outcomes, meant, swapped_in),
             settings=settings | {"kl": divergence.description},
         )

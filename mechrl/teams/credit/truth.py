@@ -9,17 +9,18 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechrl.core import tree
-from mechrl.core.actions import Generators
+from mechrl.core.actions import Act, Generators
 from mechrl.core.errors import NotApplicableError, require_positive
+from mechrl.core.inputs import as_tensor
 from mechrl.core.output import Output
 from mechrl.engine import coalitions
 from mechrl.rollouts.branching import Brancher, LocalPool, Saved
 from mechrl.rollouts.environments import EnvPool, EnvSource, env_name
-from mechrl.rollouts.evaluation import play_out, play_settings
-from mechrl.rollouts.play import Episode, Tick, progress_bar
+from mechrl.rollouts.play import Episode, Tick, chooser, progress_bar
 from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.totals import play_out, play_settings
 from mechrl.teams.absence import StandIn, flags
-from mechrl.teams.credit.result import Credit, InteractionMap
+from mechrl.teams.credit.result import Credit, InteractionMap, played_as
 from mechrl.teams.team import Team, require_team
 
 ENVS_AT_ONCE, ORDERS, MOST_EPISODES = 64, 4, 1_000_000
@@ -37,23 +38,23 @@ def return_shares(
     interactions: bool = False,
     seed: int = 0,
     max_steps: int | None = None,
+    act: Act | None = None,
     progress: bool = True,
 ) -> Credit:
     """Shapley values of each episode's return (after Heuillet et al. 2022), with a row per episode.
 
-    Each coalition plays the episodes that `record` and `evaluate` play with this seed. The others
-    were never trained beside an absent teammate, so their confusion counts toward its share.
+    Each coalition plays the episodes that `record` and `evaluate` play with this `seed` and `act`.
+    The others were never trained beside an absent teammate, so their confusion counts toward its
+    share.
 
-    Args:
-        absent: "idle" or "random". Opponents always play.
-        noop: The idle action, or a dict of them. By default it is action 0, or zeros.
-        method: "exact", "sampled", or "auto" for whichever plays fewer episodes.
-        samples: Random orders for each episode, each with its reverse.
-        interactions: Whether to add each pair's Shapley interaction index.
+    An `absent` teammate is "idle" or acts at "random"; opponents always play. `noop` is the idle
+    action, or a dict of them: by default action 0, or zeros. `method` is "exact", "sampled"
+    (`samples` random orders for each episode, each with its reverse), or "auto" for whichever plays
+    fewer episodes. `interactions` adds each pair's Shapley interaction index.
     """
     require_positive(episodes=episodes, max_steps=max_steps)
     stand_in, names = StandIn(require_team(team), absent, noop), team.scored
-    is_sampled = coalitions.plan(len(names), method, samples, 2 * max(len(names) - 1, 1))
+    is_sampled = coalitions.plan(len(names), method, samples)
     if not is_sampled and episodes * 2 ** len(names) > MOST_EPISODES:
         raise ValueError(
             f"Exact shares of {len(names)} teammates would play {episodes * 2 ** len(names):,} "
@@ -61,13 +62,13 @@ def return_shares(
         )
     options: dict[str, Any] = {"method": method, "samples": samples, "seed": seed}
     with LocalPool(team, env, ENVS_AT_ONCE) as pool:
-        game = _Returns(_Benching(stand_in, pool, seed), max_steps, progress)
+        game = _Returns(_Benching(stand_in, pool, seed, act), max_steps, progress)
         shares = coalitions.shapley(game, episodes, len(names), **options)
         solve = coalitions.interactions
         pairs = solve(game, episodes, len(names), **options).values if interactions else None
-        settings = play_settings(team, pool, seed, None, max_steps)
+        settings = play_settings(team, pool, seed, act, max_steps)
     settings |= {"method": "sampled" if is_sampled else "exact", "of": "the return"}
-    settings |= {"baseline": stand_in.name, "episodes_seed": seed, "cut": game.cut}
+    settings |= {"baseline": stand_in.name, "played": played_as(settings), "cut": game.cut}
     ids, named = torch.arange(episodes), settings | {"method": "Shapley interaction in the return"}
     by_pair = None
     if pairs is not None:
@@ -93,6 +94,7 @@ def importance(
     noop: Any = None,
     horizon: int = 1,
     discount: float = 1.0,
+    act: Act | None = None,
     progress: bool = True,
 ) -> Credit:
     """What the team loses when one teammate sits out one recorded step (Mahjoub et al. 2023).
@@ -100,6 +102,9 @@ def importance(
     The step is played again from a copy of the environment. With a `horizon` above 1 the whole team
     then plays on, with the same luck, and the rewards of that many steps count. One step misses
     whatever pays off later.
+
+    `absent` and `noop` are as in `return_shares`. The team plays on by `act`: by default as it was
+    recorded if that is "greedy" or "sample", and otherwise in its usual way.
     """
     require_positive(horizon=horizon)
     if not 0 <= discount <= 1:
@@ -109,20 +114,21 @@ def importance(
         raise NotApplicableError("Importance needs rows from mechrl.record, to play them again.")
     arms = torch.stack([flags(team, ()), *(flags(team, [name]) for name in names)])
     totals = torch.zeros(len(rollout), len(arms), dtype=torch.double)
-    seed = rollout.settings["seed"]
+    seed, recorded = rollout.settings["seed"], rollout.settings.get("act")
+    act = act or (recorded if recorded in ("greedy", "sample") else None)
     with (
         LocalPool(team, env, ENVS_AT_ONCE) as pool,
         progress_bar(len(rollout), "step", "Playing", progress) as bar,
     ):
-        player = _Benching(stand_in, pool, seed)
+        player = _Benching(stand_in, pool, seed, act)
         for rows, saved in _moments(player, rollout):
             actions = rollout.actions[rows]
             totals[rows] = player.branch(saved, actions, arms, horizon, discount)
             bar.update(len(rows))
-        settings = play_settings(team, pool, seed, None, None)
+        settings = play_settings(team, pool, seed, act, None)
     rewards = "the step's reward" if horizon == 1 else f"the next {horizon} rewards"
     settings |= {"method": "importance", "of": rewards, "baseline": stand_in.name}
-    settings |= {"episodes_seed": seed, "horizon": horizon, "discount": discount}
+    settings |= {"played": played_as(rollout.settings), "horizon": horizon, "discount": discount}
     values, intact = (totals[:, :1] - totals[:, 1:]).float(), totals[:, 0].float()
     place: dict[str, Any] = {"episode": rollout.episode, "step": rollout.step}
     return Credit(list(names), values, intact, errors=values * 0, **place, settings=settings)
@@ -131,9 +137,9 @@ def importance(
 class _Benching(Brancher):
     """A player that overrules the teammates in `absent`, which goes by an episode's index."""
 
-    def __init__(self, stand_in: StandIn, pool: EnvPool, seed: int) -> None:
+    def __init__(self, stand_in: StandIn, pool: EnvPool, seed: int, act: Act | None) -> None:
         super().__init__(stand_in.team, pool, seed, self._act)
-        self.stand_in = stand_in
+        self.stand_in, self._usual = stand_in, chooser(stand_in.team, act or stand_in.team.act)
         self.absent: Bool[Tensor, "episode teammate"] | None = None
         self._recorded: Tensor | None = None
         self._luck: dict[int, np.random.Generator] = {}
@@ -152,7 +158,7 @@ class _Benching(Brancher):
         return super()._begin_step(episodes, forced)
 
     def _act(self, output: Output, generators: Generators) -> Tensor:
-        chosen = self.stand_in.team.choose(output, generators)
+        chosen = as_tensor(self._usual(output, generators)).cpu()
         if self.absent is None:
             return chosen
         indices = [episode.index for episode in self._deciding]
