@@ -16,7 +16,7 @@ from torch import nn
 import mechrl
 from benchmarks.timing import describe_machine, timed
 from mechrl.saliency import deletion, insertion, object_boxes, pointing_game
-from mechrl.saliency.pointing import covered
+from mechrl.saliency.faithfulness.pointing import covered
 
 QUIET = {"normalise": False, "disable_warnings": True}
 

@@ -18,7 +18,7 @@ from mechrl import counterfactuals, saliency
 from mechrl.core.charts import CONTROL, FINDING, SECOND
 from mechrl.core.layout import box_masks
 from mechrl.counterfactuals import Change, breakout, pong
-from mechrl.saliency.faithfulness import by_episode, explain
+from mechrl.saliency.faithfulness.maps import by_episode, explain
 from tests.support.a3c import A3c, make_env
 
 SHIFTS, DEEP = [-4, -2, 2, 4], 4

@@ -17,9 +17,9 @@ from mechrl.counterfactuals.branching import branch
 from mechrl.counterfactuals.changes import Change
 from mechrl.counterfactuals.verdicts import SIGNS, HypothesisTest
 from mechrl.rollouts.environments import Env, EnvSource
-from mechrl.saliency.faithfulness import Method, explain, method_name, resolved
+from mechrl.saliency.faithfulness.maps import Method, explain, method_name, resolved
+from mechrl.saliency.faithfulness.pointing import covered
 from mechrl.saliency.masking import Masker
-from mechrl.saliency.pointing import covered
 from mechrl.saliency.question import Question
 
 SaliencyPrediction: TypeAlias = Literal["high", "follows", "rises", "falls"]

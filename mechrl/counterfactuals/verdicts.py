@@ -10,7 +10,7 @@ from torch import Tensor
 from mechrl.core.errors import UnknownNameError
 from mechrl.core.intervals import Estimate
 from mechrl.core.result import Result
-from mechrl.saliency.faithfulness import by_episode
+from mechrl.saliency.faithfulness.maps import by_episode
 
 if TYPE_CHECKING:
     import altair as alt
@@ -164,7 +164,7 @@ class HypothesisTest(Result):
     def plot(self) -> "alt.TopLevelMixin":
         import altair as alt
 
-        from mechrl.saliency.score_charts import intervals_chart
+        from mechrl.saliency.faithfulness.charts import intervals_chart
 
         frame, settings = self.to_frame().query("branch != 'untouched'"), self.settings
         titles = {

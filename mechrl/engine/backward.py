@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 
 from mechrl.engine import kernels
@@ -49,20 +47,13 @@ def _are_fixed(*weights: Tensor | None) -> bool:
     return all(isinstance(each, nn.Parameter | None) for each in weights)
 
 
-def _conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    is_plain = groups == 1 and set(_pair(dilation)) == {1} and not isinstance(padding, str)
-    is_narrow = input.ndim == 4 and input.shape[1] < CHANNELS_AT_ONCE and min(_pair(stride)) > 1
-    if is_plain and is_narrow and input.is_cpu and _are_fixed(weight, bias):
-        return _StridedConv.apply(input, weight, bias, _pair(stride), _pair(padding))
-    return kernels.conv2d(input, weight, bias, stride, padding, dilation, groups)
+def _conv2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    conv = kernels.Convolution(*args, **kwargs)
+    is_narrow = input.ndim == 4 and input.shape[1] < CHANNELS_AT_ONCE and min(conv.steps) > 1
+    is_wanted = is_narrow and input.requires_grad and input.is_cpu
+    if is_wanted and conv.is_plain and _are_fixed(conv.weight, conv.bias):
+        return _StridedConv.apply(input, conv.weight, conv.bias, conv.steps, conv.margins)
+    return kernels.conv2d(input, *conv)
 
 
 class _StridedConv(torch.autograd.Function):
@@ -74,9 +65,6 @@ class _StridedConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
         ctx.weight, ctx.geometry, ctx.size = weight, geometry, input.shape[2:]
-        # For a few channels, this reorders twice as fast as `contiguous`.
-        if input.is_contiguous():
-            input = torch.stack(input.unbind(1), dim=3).permute(0, 3, 1, 2)
         return kernels.conv2d(input, weight, bias, *geometry)
 
     @staticmethod
@@ -84,14 +72,15 @@ class _StridedConv(torch.autograd.Function):
         (step_y, step_x), (top, left) = ctx.geometry
         height, width = ctx.weight.shape[2:]
         weight = functional.pad(ctx.weight, (0, -width % step_x, 0, -height % step_y))
-        weight = rearrange(weight, "o c (y i) (x j) -> (i j c) o y x", i=step_y, j=step_x).flip(
-            2, 3
-        )
-        cells = kernels.conv2d(
-            gradient, weight, None, 1, (weight.shape[2] - 1, weight.shape[3] - 1)
-        )
-        pixels = rearrange(cells, "b (i j c) y x -> b (y i) (x j) c", i=step_y, j=step_x)
+        # "o c (y i) (x j) -> (i j c) o y x", without the time that einops takes to read that.
+        weight = weight.unflatten(3, (-1, step_x)).unflatten(2, (-1, step_y))
+        weight = weight.permute(3, 5, 1, 0, 2, 4).flatten(0, 2).flip(2, 3)
+        margins = weight.shape[2] - 1, weight.shape[3] - 1
+        cells = kernels.conv2d(gradient, weight, None, 1, margins)
+        # "b (i j c) y x -> b (y i) (x j) c"
+        pixels = cells.unflatten(1, (step_y, step_x, -1)).permute(0, 4, 1, 5, 2, 3)
+        pixels = pixels.reshape(len(cells), -1, cells.shape[3] * step_x, ctx.weight.shape[1])
         bottom, right = (ctx.size[0] + top - pixels.shape[1], ctx.size[1] + left - pixels.shape[2])
-        if any(margins := (0, 0, -left, right, -top, bottom)):
-            pixels = functional.pad(pixels, margins)
+        if any(edges := (0, 0, -left, right, -top, bottom)):
+            pixels = functional.pad(pixels, edges)
         return pixels.permute(0, 3, 1, 2), None, None, None, None

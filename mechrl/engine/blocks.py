@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
@@ -24,6 +25,22 @@ def run_rows(agent: Agent, inputs: Inputs, rows: slice | Tensor, sites: Sequence
     """Some rows of a batch, with each row still known to edits by its place in the whole."""
     context = agent.context(inputs)
     return agent.run(inputs[rows], sites, replace(context, rows=context.rows[rows]))
+
+
+def with_leaves(inputs: Inputs, leaves: Mapping[str, Tensor], rows: Tensor) -> Inputs:
+    """Some rows, which may repeat, with the leaves named like "obs.image" replaced."""
+
+    def pick(name: str, leaf: Tensor) -> Tensor:
+        if name not in leaves:
+            return leaf.index_select(0, rows)
+        # `contiguous` alone leaves one channel looking channels-last, which breaks a later `view`.
+        return leaves[name].flatten().view(leaves[name].shape)
+
+    return Inputs(
+        tree.map_named(pick, "obs", inputs.obs),
+        tree.map_named(pick, "state", inputs.state),
+        *tree.take((inputs.mask, inputs.step, inputs.episode), rows),
+    )
 
 
 def run_in_blocks(agent: Agent, inputs: Inputs, sites: Sequence[str] = ()) -> Output:

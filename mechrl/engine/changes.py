@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
+from mechrl.engine.kernels import any_along
 from mechrl.engine.sparse import Sparse
 
 # The flat positions, within a row of a site, of each of its parts.
@@ -46,14 +47,21 @@ class Changes:
 
 
 class Replacements:
-    """Every pair of a part and a row in which `source` differs from `base`, ordered by part."""
+    """Every pair of a part and a row in which `source` differs from `base`, ordered by part.
 
-    def __init__(self, site: str, base: Tensor, entries: Entries, source: Tensor) -> None:
+    At a site that is `rectified`, only a ReLU reads it, so what is negative in both does not differ.
+    """
+
+    def __init__(
+        self, site: str, base: Tensor, entries: Entries, source: Tensor, rectified: bool
+    ) -> None:
         self.site, self.entries = site, entries.to(base.device)
         self.blocks = _as_blocks(self.entries, base[0].numel())
         dtype = torch.promote_types(source.dtype, base.dtype)
         self.source = self._by_part(source.to(base.device, dtype)).expand(len(base), -1, -1)
-        self.parts, self.rows = (self.source != self._by_part(base)).any(-1).T.nonzero().unbind(1)
+        own = self._by_part(base)
+        differs = self.source.relu() != own.relu() if rectified else self.source != own
+        self.parts, self.rows = any_along(differs, -1).T.nonzero().unbind(1)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn import functional
 
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 ONEDNN_FROM = 4_000_000
-USUAL_BATCH = 256
+USUAL_BATCH, FEW_CHANNELS = 256, 4
 
 
 def linear(
@@ -68,9 +69,48 @@ def gram(x: Float[Tensor, "row feature"]) -> Float[Tensor, "feature feature"]:
     return linear(columns, columns)
 
 
+class Convolution(NamedTuple):
+    """The arguments of `F.conv2d` that follow its input."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+
+    @property
+    def kernel(self) -> tuple[int, int]:
+        return pair(self.weight.shape[2:])
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        return pair(self.stride)
+
+    @property
+    def gaps(self) -> tuple[int, int]:
+        return pair(self.dilation)
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        """The padding, which must not be "same": that may differ between the two sides."""
+        return pair(0 if self.padding == "valid" else self.padding)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.groups == 1 and self.gaps == (1, 1) and self.padding != "same"
+
+
+def pair(size: Any) -> tuple[int, int]:
+    """A height and a width, from one number or from a sequence of one or two."""
+    return (size, size) if isinstance(size, Integral) else (size[0], size[-1])  # type: ignore[return-value]
+
+
 def conv2d(input: Float[Tensor, "batch channel y x"], *args: Any, **kwargs: Any) -> Tensor:
     """`F.conv2d` in the channels-last format, which spares oneDNN two reorderings."""
-    if input.ndim == 4:
+    if input.ndim == 4 and not input.is_contiguous(memory_format=torch.channels_last):
+        if input.shape[1] <= FEW_CHANNELS and input.is_cpu:  # Twice as fast as `contiguous`.
+            input = torch.stack(input.unbind(1), dim=3).permute(0, 3, 1, 2)
         input = input.contiguous(memory_format=torch.channels_last)
     return functional.conv2d(input, *args, **kwargs)
 
@@ -80,6 +120,11 @@ def view(tensor: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
     if kwargs or isinstance(shape[0], torch.dtype):
         return tensor.contiguous().view(*shape, **kwargs)
     return tensor.reshape(*shape)
+
+
+def any_along(flags: Bool[Tensor, "*shape"], axis: int) -> Bool[Tensor, "*rest"]:
+    """`any`, which is far slower."""
+    return flags.view(torch.uint8).amax(axis).bool()
 
 
 @cache

@@ -4,8 +4,7 @@ Masks that lie close together run as one batch, in which only their box is recom
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -14,16 +13,15 @@ from torch.nn import functional
 
 from mechrl.core import tree
 from mechrl.core.errors import DivergedError
+from mechrl.core.layout import Axes
 from mechrl.core.output import Output
 from mechrl.engine.blocks import row_blocks
 from mechrl.engine.masks import Masks
 from mechrl.engine.regions import Region, whole_box
-from mechrl.engine.variants import CHUNK_ENTRIES, Block, Variants, agree
+from mechrl.engine.variants import Block, Variants, agree, chunk_rows
 
 # How many times more variants run at once when only a small box of each is computed.
 MOST_GAIN = 8
-
-Axes: TypeAlias = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +51,7 @@ def masked_effects(
     agent, batch, boxes = variants.agent, len(variants.inputs), masks.boxes
     leaf = tree.named_leaves("obs", variants.inputs.obs)[canvas.site]
     area = canvas.upright(leaf[:1]).shape[1:3].numel()
-    widest = max(shape.numel() for shape in agent.sites.values())
-    dense = max(CHUNK_ENTRIES.get(agent.device.type, CHUNK_ENTRIES["cpu"]) // widest, 1)
+    dense = chunk_rows(agent)
 
     def room(box_area: int) -> int:
         """How many variants run at once."""
@@ -128,15 +125,9 @@ class _Sheet:
     def _on_hooks(self, group: Int[Tensor, " mask"], count: int) -> Output:
         masked = self._masked(group, count, (0, 0, *self.own.shape[1:3]))
         assert isinstance(masked, Tensor)
-        masked = in_order(masked.round().to(self.leaf.dtype) if self.canvas.whole else masked)
+        masked = masked.round().to(self.leaf.dtype) if self.canvas.whole else masked
         rows = torch.arange(count, device=self.own.device).repeat(len(group))
-
-        def pick(name: str, leaf: Tensor) -> Tensor:
-            return masked if name == self.canvas.site else leaf[rows]
-
-        given = self.block.inputs
-        inputs = replace(replace(given, obs=None)[rows], obs=tree.map_named(pick, "obs", given.obs))
-        return self.block.on_inputs(inputs, rows)
+        return self.block.on_picture(self.canvas.site, masked, rows)
 
     def _masked(self, group: Tensor, count: int, box: tuple[int, ...]) -> Region | Tensor:
         axes, rows = self.canvas.axes, slice(self.rows.start, self.rows.start + count)
@@ -159,11 +150,6 @@ class _Sheet:
         if axes is None:
             return upright.reshape(-1, *self.leaf.shape[1:])
         return upright.movedim((1, 2), (axes[0] + 1, axes[1] + 1))
-
-
-def in_order(values: Tensor) -> Tensor:
-    """`contiguous`, which alone leaves one channel looking channels-last, and breaks a later `view`."""
-    return values.flatten().view(values.shape)
 
 
 def _around(boxes: Int[Tensor, "mask 4"]) -> tuple[int, ...]:

@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from mechrl.engine.kernels import any_along
+
 # Masks that are drawn at once to be summed or measured.
 DRAWN_AT_ONCE = 256
 
@@ -54,7 +56,7 @@ class Drawn:
 
     @cached_property
     def boxes(self) -> Int[Tensor, "mask 4"]:
-        anywhere = self.masks.bool().view(torch.uint8).amax(0).bool()  # `any` is far slower.
+        anywhere = any_along(self.masks.bool(), 0)
         return _boxes(anywhere.any(2), anywhere.any(1))
 
     def crop(self, masks: Tensor, rows: slice, ys: slice, xs: slice) -> Tensor:

@@ -5,9 +5,8 @@ stage that masks the pixel, and the stages are summed up.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +16,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechrl.core import tree
+from mechrl.core.layout import spread
 from mechrl.core.output import Output
 from mechrl.engine.graph import Ref, bind
+from mechrl.engine.kernels import Convolution
 from mechrl.engine.masking import Canvas, masked_effects
 from mechrl.engine.variants import VARIANTS_CHECKED, Block, Variants, agree
 
@@ -63,18 +64,16 @@ def _by_stages(block: Block, canvas: Canvas, masks: Nested) -> Float[Tensor, "ro
     if (chain := _chain_to_convolution(block, canvas.site)) is None:
         return None
     assert isinstance(block.rows, slice)
-    stages, fill, conv = (
-        masks.stages[block.rows],
-        canvas.fill(block.rows),
-        block.graph.nodes[chain[-1]],
-    )
+    stages, fill = masks.stages[block.rows], canvas.fill(block.rows)
     own, base = block.values[chain[-2]], block.values[chain[-1]]
     if own.shape[2:] != stages.shape[1:] or masks.count * base[0].numel() > MOST_ENTRIES:
         return None
-    args, kwargs = bind((conv.args[1:], conv.kwargs), block.values, len(own))
-    if (spreader := _Spreader.of(base.shape[2:], *args, **kwargs)) is None:
+    node = block.graph.nodes[chain[-1]]
+    args, kwargs = bind((node.args[1:], node.kwargs), block.values, len(own))
+    conv = Convolution(*args, **kwargs)
+    if not conv.is_plain or conv.weight.dtype not in (torch.float32, torch.float64):
         return None
-    run = block.on_graph([chain[-1]])
+    spreader, run = _Spreader(base.shape[2:], conv), block.on_graph([chain[-1]])
 
     def outputs(rows: Tensor, stages: Tensor, count: int) -> Output:
         change = _through(block, chain[:-1], fill[rows]) - own[rows]
@@ -94,16 +93,9 @@ def _by_stages(block: Block, canvas: Canvas, masks: Nested) -> Float[Tensor, "ro
 
 
 def _on_hooks(block: Block, canvas: Canvas, rows: Tensor, fill: Tensor, mask: Tensor) -> Output:
-    shape = [n if axis in (canvas.axes or ()) else 1 for axis, n in enumerate(fill.shape[1:])]
-
-    def masked(name: str, leaf: Tensor) -> Tensor:
-        if name != canvas.site:
-            return leaf
-        picture = torch.where(mask.view(-1, *shape), fill, leaf)
-        return picture.clone(memory_format=torch.contiguous_format)  # The network may use view().
-
-    inputs = block.inputs[rows]
-    return block.on_inputs(replace(inputs, obs=tree.map_named(masked, "obs", inputs.obs)), rows)
+    own = tree.named_leaves("obs", block.inputs.obs)[canvas.site][rows]
+    picture = torch.where(spread(mask, fill.shape[1:], canvas.axes), fill, own)
+    return block.on_picture(canvas.site, picture, rows)
 
 
 def _chain_to_convolution(block: Block, site: str) -> list[int] | None:
@@ -112,15 +104,13 @@ def _chain_to_convolution(block: Block, site: str) -> list[int] | None:
     assert graph is not None
     chain = [graph.sites[site]]
     while graph.nodes[chain[-1]].name != "conv2d":
-        readers = [x for x in block.values if chain[-1] in graph.nodes[x].reads]
-        is_edited = graph.nodes[chain[-1]].site in block.variants.edits
-        if len(readers) != 1 or is_edited or chain[-1] in block.ends:
+        if (reader := block.sole_reader(chain[-1])) is None or site in block.variants.edits:
             return None
-        node = graph.nodes[readers[0]]
+        node = graph.nodes[reader]
         has_rows = [x for x in node.reads if graph.nodes[x].layout is not None]
         if node.layout is None or has_rows != chain[-1:] or node.args[:1] != (Ref(chain[-1]),):
             return None
-        chain += readers
+        chain.append(reader)
     return chain if len(block.values[chain[-2]]) == len(block.inputs) else None
 
 
@@ -138,27 +128,10 @@ class _Spreader:
     the outputs of a few cells above and to the left, which are its taps.
     """
 
-    @classmethod
-    def of(
-        cls,
-        size: Sequence[int],
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-    ) -> "_Spreader | None":
-        if groups != 1 or isinstance(padding, str) or np.any(np.not_equal(dilation, 1)):
-            return None
-        if weight.dtype not in (torch.float32, torch.float64):
-            return None
-        return cls(size, weight, *(np.broadcast_to(x, 2).tolist() for x in (stride, padding)))
-
-    def __init__(
-        self, size: Sequence[int], weight: Tensor, stride: list[int], padding: list[int]
-    ) -> None:
-        self.size, self.padding, self.phases = size, padding, {"py": stride[0], "px": stride[1]}
+    def __init__(self, size: Sequence[int], conv: Convolution) -> None:
+        weight, stride = conv.weight, conv.steps
+        self.size, self.padding = size, conv.margins
+        self.phases = {"py": stride[0], "px": stride[1]}
         taps = [-(-side // step) for side, step in zip(weight.shape[2:], stride, strict=True)]
         cells = [side + reach - 1 for side, reach in zip(size, taps, strict=True)]
         self.canvas = [count * step for count, step in zip(cells, stride, strict=True)]

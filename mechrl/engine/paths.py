@@ -1,6 +1,6 @@
 """Integrating a gradient along the straight path from a baseline to a point."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.tree import Tree
+from mechrl.engine import kinks
 from mechrl.engine.gradients import value_and_gradient, values_and_pullback
-from mechrl.engine.graph import Graph, Node, Ref
+from mechrl.engine.graph import Graph, Node, Ref, bind
+from mechrl.engine.kernels import Convolution
 from mechrl.engine.regions import CASTS
 from mechrl.engine.sparse import COPIES, RESHAPES
 from mechrl.engine.variants import Block
@@ -31,7 +33,7 @@ def mean_gradient(fn: PointFunction, start: Tree, end: Tree, steps: int, at_once
     Times `end - start`, that is integrated gradients. Both are trees of floats with the same
     shapes, and `fn` is called with `at_once` points at most.
     """
-    shares = (torch.arange(steps, device=tree.leaves(end)[0].device) + 0.5) / steps
+    shares = _midpoints(steps, tree.leaves(end)[0].device)
 
     def between(rows: slice, samples: slice, start: Tensor, end: Tensor) -> Tensor:
         along = shares[samples].to(end).view(-1, *[1] * (end.ndim - 1))
@@ -49,16 +51,26 @@ def gradient_over_samples(
     """Each row's mean gradient over `count` points. `points(rows, samples)` has those two axes."""
     totals = tree.map_leaves(torch.zeros_like, like)
     every_row = torch.arange(tree.row_count(like), device=tree.leaves(like)[0].device)
-    samples = -(-count // -(-count // at_once))
-    for first_row in range(0, len(every_row), at_once // samples):
-        rows = slice(first_row, first_row + at_once // samples)
-        for first in range(0, count, samples):
-            grid = points(rows, slice(first, first + samples))
-            owners = every_row[rows].repeat_interleave(min(samples, count - first))
-            flat = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), grid)
-            _, found = value_and_gradient(partial(_for_rows, fn, owners), flat)
-            tree.map_leaves(_add_samples, tree.take(totals, rows), found)
+    for rows, samples in _chunks(len(every_row), count, at_once):
+        owners = every_row[rows].repeat_interleave(samples.stop - samples.start)
+        flat = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), points(rows, samples))
+        _, found = value_and_gradient(partial(_for_rows, fn, owners), flat)
+        tree.map_leaves(_add_samples, tree.take(totals, rows), found)
     return tree.map_leaves(lambda total: total.div_(count), totals)
+
+
+def _midpoints(steps: int, device: torch.device) -> Float[Tensor, " step"]:
+    return (torch.arange(steps, device=device) + 0.5) / steps
+
+
+def _chunks(
+    batch: int, count: int, at_once: int, most_samples: int | None = None
+) -> Iterator[tuple[slice, slice]]:
+    """Rows and their samples, in about equal pieces of `at_once` points at most."""
+    samples = -(-count // -(-count // min(at_once, most_samples or at_once)))
+    for row in range(0, batch, at_once // samples):
+        for first in range(0, count, samples):
+            yield slice(row, row + at_once // samples), slice(first, min(first + samples, count))
 
 
 def _for_rows(fn: PointFunction, rows: Tensor, points: Tree) -> Tensor:
@@ -82,9 +94,9 @@ def mean_gradient_on_graph(
     rows = block.variants.edit_context.rows[block.rows]
     plain = partial(mean_gradient, lambda points, within: fn(points, rows[within]))
     if block.graph is not None:
-        fast = _Split(block, block.graph, list(end))
-        first, last = tree.take((start, end), slice(2))
-        if _close(fast.mean_gradient(first, last, 1, 2), plain(first, last, 1, at_once)):
+        fast = _Split(block, block.graph, list(end), steps)
+        sample, few = tree.take((start, end), slice(2)), 3 if fast.rectified else 1
+        if _close(fast.mean_gradient(*sample, few, at_once), plain(*sample, few, at_once)):
             return fast.mean_gradient(start, end, steps, at_once)
     return plain(start, end, steps, at_once)
 
@@ -92,7 +104,7 @@ def mean_gradient_on_graph(
 class _Split:
     """A block's graph, cut where it stops being linear in some sites."""
 
-    def __init__(self, block: Block, graph: Graph, sites: Collection[str]) -> None:
+    def __init__(self, block: Block, graph: Graph, sites: Collection[str], steps: int) -> None:
         self.block, self.graph = block, graph
         inputs = [*tree.named_leaves("obs", block.inputs.obs)]
         inputs += tree.named_leaves("state", block.inputs.state)
@@ -114,10 +126,28 @@ class _Split:
         fixed = {x for x in block.values if x not in linear and graph.nodes[x].layout is not None}
         self.order = graph.upstream(self.cut, known={*self.starts.values(), *fixed})
         self.fixed = fixed & {read for index in self.order for read in graph.nodes[index].reads}
-        self.rest = block.on_graph(self.cut)
+        conv = self._convolution_after_relu() if steps >= kinks.FEWEST_POINTS else None
+        self.rectified = None if conv is None else self._rectified(conv)
+        rest_from = [conv] if conv is not None and self.rectified else self.cut
+        self.rest = block.on_graph(rest_from)
         # The input is often the widest value, and without it more points fit in a pass.
-        before, after = (_widest(graph, x) for x in (moving, {*self.cut, *moving - linear}))
-        self.gain = min(before / after, MOST_GAIN)
+        later = set().union(*map(graph.downstream, rest_from)) & moving
+        self.gain = min(_widest(graph, moving) / _widest(graph, later), MOST_GAIN)
+
+    def _convolution_after_relu(self) -> int | None:
+        if len(self.cut) != 1 or self.block.agent.device.type != "cpu":
+            return None
+        relu = self.block.only_into("relu", self.cut[0])
+        return None if relu is None else self.block.only_into("conv2d", relu)
+
+    def _rectified(self, index: int) -> kinks.RectifiedConvolution | None:
+        node, maps = self.graph.nodes[index], self.block.values[self.cut[0]]
+        if maps.ndim != 4 or len(maps) != len(self.block.inputs) or len(node.reads) != 1:
+            return None
+        args, kwargs = bind((node.args[1:], node.kwargs), self.block.values, len(maps))
+        conv = Convolution(*args, **kwargs)
+        suits = conv.is_plain and maps.dtype in (torch.float32, torch.float64)
+        return kinks.RectifiedConvolution(conv, maps.shape[1:]) if suits else None
 
     def mean_gradient(self, start: BySite, end: BySite, steps: int, at_once: int) -> BySite:
         if not self.cut:
@@ -128,8 +158,26 @@ class _Split:
             first = self._at_cut(tree.take(start, slice(2)) if is_shared else start)
         if is_shared:
             first = [x[:1].expand_as(like) for x, like in zip(first, last, strict=True)]
-        found = pull_back(mean_gradient(self._target, first, last, steps, int(at_once * self.gain)))
+        integrate = self._through_kinks if self.rectified else partial(mean_gradient, self._target)
+        found = pull_back(integrate(first, last, steps, int(at_once * self.gain)))
         return {name: torch.zeros_like(end[name]) if x is None else x for name, x in found.items()}
+
+    def _through_kinks(
+        self, first: list[Tensor], last: list[Tensor], steps: int, at_once: int
+    ) -> list[Tensor]:
+        (start,), (end,), layers = first, last, self.rectified
+        assert layers is not None
+        total, shares = torch.zeros_like(end), _midpoints(steps, end.device).to(end)
+
+        def target(rows: slice, samples: slice, start: Tensor) -> Tensor:
+            outputs = layers.along(start, end[rows] - start.data, shares[samples])
+            owners = torch.arange(len(end))[rows].repeat(len(shares[samples]))
+            return self._target([outputs], owners)
+
+        for rows, samples in _chunks(len(end), steps, at_once, kinks.MOST_POINTS):
+            found = value_and_gradient(partial(target, rows, samples), start[rows])[1]
+            total[rows] += 0 if found is None else found
+        return [total.div_(steps)]
 
     def _at_cut(self, points: BySite) -> list[Tensor]:
         """The values at the cut, for the first rows of the block."""

@@ -12,11 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.utils import _pair
 
 from mechrl.engine.fusion import LinearOfMap
 from mechrl.engine.graph import Node, Ref, bind
-from mechrl.engine.kernels import conv2d
+from mechrl.engine.kernels import Convolution, conv2d, pair
 from mechrl.engine.sparse import COPIES, ELEMENTWISE, RESHAPES
 
 # A slice, with both of its ends, for each axis of a row.
@@ -159,7 +158,7 @@ def _reach(
     """The outputs of a sliding window that see the change, and the inputs which those read."""
     outputs, inputs = [whole_box(base)[0]], [whole_box(change.base)[0]]
     for span, count, size, step, pad in zip(
-        change.box[1:], base.shape[2:], kernel, _pair(stride), _pair(padding), strict=True
+        change.box[1:], base.shape[2:], kernel, pair(stride), pair(padding), strict=True
     ):
         first = min(max((span.start + pad - size) // step + 1, 0), count - 1)
         last = max(min((span.stop - 1 + pad) // step, count - 1), first)
@@ -168,20 +167,12 @@ def _reach(
     return tuple(outputs), tuple(inputs)
 
 
-def _through_conv2d(
-    change: Region,
-    base: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Region | None:
-    if isinstance(padding, str) or set(_pair(dilation)) != {1}:
+def _through_conv2d(change: Region, base: Tensor, *args: Any, **kwargs: Any) -> Region | None:
+    conv = Convolution(*args, **kwargs)
+    if conv.padding == "same" or conv.gaps != (1, 1):
         return None
-    outputs, inputs = _reach(change, base, weight.shape[2:], stride, padding)
-    delta = conv2d(change.delta_in(inputs), weight, None, stride, 0, 1, groups)
+    outputs, inputs = _reach(change, base, conv.kernel, conv.steps, conv.margins)
+    delta = conv2d(change.delta_in(inputs), *conv._replace(bias=None, padding=0))
     return Region.changed_by(base, outputs, delta)
 
 
@@ -195,10 +186,10 @@ def _through_max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Region | None:
-    if set(_pair(dilation)) != {1}:
+    if pair(dilation) != (1, 1):
         return None
     stride = stride or kernel_size
-    outputs, inputs = _reach(change, base, _pair(kernel_size), stride, padding)
+    outputs, inputs = _reach(change, base, pair(kernel_size), stride, padding)
     inside = tuple(
         slice(max(span.start, 0), min(span.stop, size))
         for span, size in zip(inputs, change.base.shape[1:], strict=True)

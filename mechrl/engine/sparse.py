@@ -13,22 +13,13 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.utils import _pair
 
 from mechrl.core.tap import ACTIVATIONS
 from mechrl.engine.graph import Node, take_rows
+from mechrl.engine.kernels import Convolution
 
-ELEMENTWISE = ACTIVATIONS | {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "truediv",
-    "neg",
-    "abs",
-    "clamp",
-    "dropout",
-}
+ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "abs"}
+ELEMENTWISE = ACTIVATIONS | ARITHMETIC | {"clamp", "dropout"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 COPIES = {"site", "clone", "contiguous", "detach"}
 POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "adaptive_max_pool2d"}
@@ -70,7 +61,8 @@ class Sparse:
         )
 
     def dense(self) -> Tensor:
-        dense, variants = take_rows(self.base, self.rows), torch.arange(len(self.rows))
+        dense = take_rows(self.base, self.rows)
+        variants = torch.arange(len(dense), device=dense.device)
         if self.is_by_channel:
             dense[variants, self.blocks] = self.values.view(-1, *dense.shape[2:])
             return dense
@@ -136,25 +128,15 @@ def _through_linear(
     return out.view(-1, *base.shape[1:])
 
 
-def _through_conv2d(
-    change: Sparse,
-    base: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor | None:
-    if not change.is_by_channel or groups != 1 or isinstance(padding, str):
+def _through_conv2d(change: Sparse, base: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    conv = Convolution(*args, **kwargs)
+    if not change.is_by_channel or conv.groups != 1 or conv.padding == "same":
         return None
-    pad_y, pad_x = _pair(padding)
+    weight, (pad_y, pad_x) = conv.weight, conv.margins
     windows = functional.pad(
         change.delta().view(-1, *change.base.shape[2:]), (pad_x, pad_x, pad_y, pad_y)
     )
-    for axis, size, step, gap in zip(
-        (1, 2), weight.shape[2:], _pair(stride), _pair(dilation), strict=True
-    ):
+    for axis, size, step, gap in zip((1, 2), conv.kernel, conv.steps, conv.gaps, strict=True):
         windows = windows.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
     windows = rearrange(windows, "variant y x dy dx -> variant (y x) (dy dx)")
     out = take_rows(base.contiguous(memory_format=torch.channels_last), change.rows)

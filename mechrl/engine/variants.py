@@ -17,12 +17,13 @@ from mechrl.core.errors import DivergedError
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import Target, checked, sites_read_by
-from mechrl.engine.blocks import row_blocks, run_in_blocks
+from mechrl.engine.blocks import row_blocks, run_in_blocks, with_leaves
 from mechrl.engine.capture import recall_or_capture
 from mechrl.engine.changes import Changes, Entries, Replacements
-from mechrl.engine.graph import SiteEdits
+from mechrl.engine.graph import Ref, SiteEdits
 from mechrl.engine.kernels import keep_freed_memory
 from mechrl.engine.rerun import Change, Rerun
+from mechrl.engine.sparse import COPIES
 
 # Entries in one tensor of a batch of variants: small enough to stay in a processor's cache, or large
 # enough to fill a GPU.
@@ -31,6 +32,16 @@ VARIANTS_CHECKED, CHECKED_TOGETHER = 4, 8
 
 Run: TypeAlias = Callable[[Changes], Output]
 GraphRun: TypeAlias = Callable[[Sequence[Change | Tensor], Int[Tensor, " variant"]], Output]
+
+
+def chunk_entries(agent: Agent) -> int:
+    return CHUNK_ENTRIES.get(agent.device.type, CHUNK_ENTRIES["cpu"])
+
+
+def chunk_rows(agent: Agent, chunks: int = 1) -> int:
+    """How many whole passes make up that many chunks."""
+    widest = max(shape.numel() for shape in agent.sites.values())
+    return max(chunks * chunk_entries(agent) // widest, 1)
 
 
 class Variants:
@@ -120,11 +131,17 @@ class Block:
         self, requests: Iterable[tuple[str, Entries, Tensor]]
     ) -> Iterator[Float[Tensor, "batch part"]]:
         """`replace_each` for many sites or sources, which share their checks against the hooks."""
-        waiting = (Replacements(s, self.activations[s], *request) for s, *request in requests)
+        waiting = (
+            Replacements(site, self.activations[site], parts, source, self._is_rectified(site))
+            for site, parts, source in requests
+        )
         while group := list(islice(waiting, CHECKED_TOGETHER)):
             runners = iter(self._runners([x.sample(VARIANTS_CHECKED) for x in group if len(x)]))
             for each in group:
                 yield self._effects(each, *next(runners) if len(each) else (self._on_hooks, 1))
+
+    def _is_rectified(self, site: str) -> bool:
+        return self.graph is not None and self.only_into("relu", self.graph.sites[site]) is not None
 
     def _effects(self, replacements: Replacements, run: Run, size: int) -> Tensor:
         effects = self.before.new_zeros(len(self.inputs), len(replacements.entries))
@@ -140,7 +157,7 @@ class Block:
 
     def _runners(self, samples: Sequence[Changes]) -> list[tuple[Run, int]]:
         """For each sample, the fastest way to run such variants that is right on it, and how many."""
-        budget = CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
+        budget = chunk_entries(self.agent)
         if self.graph is not None and samples:
             reruns = [self._rerun([self.graph.sites[sample.site]]) for sample in samples]
             fast = Output.concatenate(list(map(self._on_graph, reruns, samples)))
@@ -150,8 +167,7 @@ class Block:
                 ]
             if len(samples) > 1:
                 return [self._runners([sample])[0] for sample in samples]
-        widest = max(shape.numel() for shape in self.agent.sites.values())
-        size = max(budget // widest, 1) if self.agent.network.batched else 1
+        size = chunk_rows(self.agent) if self.agent.network.batched else 1
         return [(self._on_hooks, size)] * len(samples)
 
     @property
@@ -163,6 +179,24 @@ class Block:
             *(self.graph.sites[x] for x in self.variants.read.values()),
         ]
 
+    def sole_reader(self, node: int) -> int | None:
+        """The next node, if nothing else sees this one's value: no other node, edit or target."""
+        assert self.graph is not None
+        readers = [x for x in self.values if node in self.graph.nodes[x].reads]
+        if len(readers) != 1 or node in self.ends:
+            return None
+        return None if self.graph.nodes[readers[0]].site in self.variants.edits else readers[0]
+
+    def only_into(self, name: str, node: int) -> int | None:
+        """The operation of that name whose first argument is this node's value, and its only use."""
+        assert self.graph is not None
+        reader = self.sole_reader(node)
+        if reader is None or self.graph.nodes[reader].args[:1] != (Ref(node),):
+            return None
+        if self.graph.nodes[reader].name in COPIES:
+            return self.only_into(name, reader)
+        return reader if self.graph.nodes[reader].name == name else None
+
     def on_graph(self, nodes: Sequence[int]) -> GraphRun:
         """`run(changed, rows)` for changes at these nodes of the graph. Check it on a sample."""
         rerun = self._rerun(nodes)
@@ -170,8 +204,9 @@ class Block:
             rerun.run(changed, rows, self._edits(rows)), rows
         )
 
-    def on_inputs(self, inputs: Inputs, rows: Int[Tensor, " variant"]) -> Output:
-        """A full pass on inputs that stand for these rows of the block."""
+    def on_picture(self, site: str, picture: Tensor, rows: Int[Tensor, " variant"]) -> Output:
+        """A full pass on these rows of the block, with one part of their observation replaced."""
+        inputs = with_leaves(self.inputs, {site: picture}, rows)
         return self.agent.run(inputs, list(self.variants.read), self._edit_context(rows))
 
     def _rerun(self, nodes: Sequence[int]) -> Rerun:

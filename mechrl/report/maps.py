@@ -7,8 +7,8 @@ from mechrl.report.page import Panel
 from mechrl.report.study import Study
 from mechrl.report.timeline import Series, View
 from mechrl.saliency.boxes import object_boxes
-from mechrl.saliency.faithfulness import wants_boxes
-from mechrl.saliency.ranking import CONTROL, Ranking
+from mechrl.saliency.faithfulness.maps import wants_boxes
+from mechrl.saliency.faithfulness.ranking import CONTROL, Ranking
 
 METHODS_SHOWN = 3
 

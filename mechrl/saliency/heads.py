@@ -8,7 +8,7 @@ from mechrl.core.errors import UnknownNameError
 from mechrl.core.tree import Tree
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.methods import METHODS
-from mechrl.saliency.perturbation import blur_each, policy_change
+from mechrl.saliency.perturbation.spots import blur_each, policy_change
 from mechrl.saliency.question import Question
 from mechrl.saliency.result import Saliency
 

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 from mechrl.saliency.cams import grad_cam, grad_cam_plus_plus, score_cam
 from mechrl.saliency.gradients import gradient, input_x_gradient, integrated_gradients, smoothgrad
-from mechrl.saliency.minimal import minimal_mask
-from mechrl.saliency.objects import object_masking
-from mechrl.saliency.perturbation import blur, occlusion, rise, sarfa
-from mechrl.saliency.relevance import lrp
+from mechrl.saliency.perturbation.minimal import minimal_mask
+from mechrl.saliency.perturbation.objects import object_masking
+from mechrl.saliency.perturbation.random_masks import rise
+from mechrl.saliency.perturbation.spots import blur, sarfa
+from mechrl.saliency.perturbation.windows import occlusion
+from mechrl.saliency.relevance.layerwise import lrp
 from mechrl.saliency.result import Saliency
 
 # Each is called as method(agent, obs, target=..., state=...), and has a default for the rest.

@@ -14,14 +14,13 @@ from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.errors import DivergedError, require_memory
-from mechrl.core.inputs import Context, Inputs, as_tensor
+from mechrl.core.inputs import Context, as_tensor
 from mechrl.core.output import Output
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows
+from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows, with_leaves
 from mechrl.engine.kernels import keep_freed_memory
-from mechrl.engine.masking import in_order
-from mechrl.engine.variants import CHUNK_ENTRIES, Variants
+from mechrl.engine.variants import Variants, chunk_rows
 from mechrl.saliency.result import Saliency
 
 # In bytes. Asking how much is free takes a tenth as long as one frame's gradient.
@@ -43,11 +42,6 @@ class Question:
             raise TypeError(
                 f"The first argument is an agent, but got {type(agent).__name__}. Make one with "
                 "mechrl.wrap(network, example) or mechrl.load."
-            )
-        if not callable(target):
-            raise TypeError(
-                f"target= is a function of the agent's output, but got {target!r}. For one action, "
-                "pass mechrl.targets.action(index)."
             )
         self.agent, self.target = agent, target
         self.inputs = agent.inputs(obs, state)
@@ -85,9 +79,7 @@ class Question:
     @cached_property
     def at_once(self) -> int:
         """How many points to differentiate in one pass."""
-        budget = 3 * CHUNK_ENTRIES.get(self.agent.device.type, CHUNK_ENTRIES["cpu"])
-        widest = max(shape.numel() for shape in self.agent.sites.values())
-        return max(min(budget // widest, next(row_blocks(self.agent, 1)).stop), 1)
+        return min(chunk_rows(self.agent, 3), next(row_blocks(self.agent, 1)).stop)
 
     def variants(self, sites: Sequence[str], target: Target | None = None) -> Variants:
         """The engine for many changes at `sites`, which shares this question's real outputs."""
@@ -105,16 +97,7 @@ class Question:
         A part of the input is set before the agent's own edits, and a hidden site after them. With
         `added`, points are added to hidden sites, which the output's cache then holds.
         """
-        given = self.inputs
-
-        def pick(name: str, leaf: Tensor) -> Tensor:
-            return in_order(points[name]) if name in points else leaf.index_select(0, rows)
-
-        inputs = Inputs(
-            tree.map_named(pick, "obs", given.obs),
-            tree.map_named(pick, "state", given.state),
-            *tree.take((given.mask, given.step, given.episode), rows),
-        )
+        inputs = with_leaves(self.inputs, points, rows)
         edits = [
             Edit(site, partial(torch.add if added else _instead, x), carry=not self.agent.window)
             for site, x in points.items()

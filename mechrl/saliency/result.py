@@ -17,7 +17,7 @@ from mechrl.rollouts.concepts import MAX_OBSERVATION_ENTRIES, entry_names
 from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.video import pictures_of
-from mechrl.saliency.overlays import limits_of
+from mechrl.saliency.drawing.overlays import limits_of
 
 if TYPE_CHECKING:
     import altair as alt
@@ -170,6 +170,6 @@ class Saliency(Result):
 
     def plot(self, part: str | None = None) -> "alt.TopLevelMixin":
         """Overlays of up to eight rows for a picture, and labelled bars for a vector."""
-        from mechrl.saliency.charts import saliency_chart
+        from mechrl.saliency.drawing.charts import saliency_chart
 
         return saliency_chart(self, part)

@@ -56,14 +56,14 @@ def by_engine(agent, inputs, masks, fill, axes):
 @pytest.fixture
 def full_passes(monkeypatch):
     """Counts the variants that took a full pass. Small chunks keep each box small."""
-    counts, on_inputs = [], variants.Block.on_inputs
+    counts, on_picture = [], variants.Block.on_picture
 
-    def counted(block, inputs, rows):
+    def counted(block, site, picture, rows):
         counts.append(len(rows))
-        return on_inputs(block, inputs, rows)
+        return on_picture(block, site, picture, rows)
 
-    monkeypatch.setattr(variants.Block, "on_inputs", counted)
-    monkeypatch.setitem(masking.CHUNK_ENTRIES, "cpu", 1)
+    monkeypatch.setattr(variants.Block, "on_picture", counted)
+    monkeypatch.setitem(variants.CHUNK_ENTRIES, "cpu", 1)
     return counts
 
 
@@ -118,7 +118,7 @@ def test_any_kernel_stride_and_padding(kernel, stride, padding, pool, rows):
     masks, fill = boxed((13, 17), 16, side=2), torch.zeros_like(obs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(masking.CHUNK_ENTRIES, "cpu", 1)
+        patch.setitem(variants.CHUNK_ENTRIES, "cpu", 1)
         patch.setattr(masking, "agree", lambda *_: True)
         found = by_engine(agent, mechrl.Inputs(obs), masks, fill, (1, 2))
 

@@ -13,13 +13,13 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import Direction, Site, targets
 from mechrl.core.errors import NotApplicableError
-from mechrl.saliency.concepts import crp, unit_relevance
 from mechrl.saliency.memory import gate_analysis
-from mechrl.saliency.relevance import lrp
+from mechrl.saliency.relevance.concepts import crp, unit_relevance
+from mechrl.saliency.relevance.layerwise import lrp
+from mechrl.saliency.relevance.strategies import spray
+from mechrl.saliency.relevance.tokens import TokenRelevance
+from mechrl.saliency.relevance.value_parts import decompose_value
 from mechrl.saliency.result import Saliency
-from mechrl.saliency.strategies import spray
-from mechrl.saliency.tokens import TokenRelevance
-from mechrl.saliency.value_parts import decompose_value
 from mechrl.zoo import maze
 from tests.saliency.test_lrp import without_biases
 from tests.support.data import noise

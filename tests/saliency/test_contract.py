@@ -251,7 +251,7 @@ def test_the_callers_gradient_mode_makes_no_difference(method):
         torch.testing.assert_close(found.values, expected)
 
 
-@pytest.mark.cuda
+@pytest.mark.device
 @pytest.mark.parametrize("method", METHODS)
 def test_a_gpu_gives_what_the_cpu_does(method, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

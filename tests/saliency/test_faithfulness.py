@@ -13,11 +13,11 @@ import mechrl
 from mechrl import saliency
 from mechrl.counterfactuals import grid, variant
 from mechrl.engine import nested
-from mechrl.saliency.blinkers import masked_play
-from mechrl.saliency.curves import deletion, insertion
-from mechrl.saliency.pointing import pointing_game
-from mechrl.saliency.ranking import benchmark
-from mechrl.saliency.sanity import rank_correlation, sanity_check
+from mechrl.saliency.faithfulness.blinkers import masked_play
+from mechrl.saliency.faithfulness.curves import deletion, insertion
+from mechrl.saliency.faithfulness.pointing import pointing_game
+from mechrl.saliency.faithfulness.ranking import benchmark
+from mechrl.saliency.faithfulness.sanity import rank_correlation, sanity_check
 from tests.support.lamps import lamp_agent
 from tests.support.planted import pointer_agent
 
@@ -97,7 +97,7 @@ def test_curves_equal_a_plain_loop(kind, last, monkeypatch):
     assert (not slow) == FIRST_LAYERS[kind][2]
 
 
-@pytest.mark.cuda
+@pytest.mark.device
 def test_curves_on_a_gpu_equal_those_on_the_cpu():
     (net, obs), maps = convolutional("strided"), torch.randn(7, 11, 14)
     here, there = (mechrl.wrap(x, obs) for x in (net, copy.deepcopy(net).cuda()))

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl import targets
-from mechrl.saliency.relevance import Relevance, lrp
+from mechrl.saliency.relevance.layerwise import Relevance, lrp
 from tests.support.data import noise
 from tests.support.networks import NETWORKS, Mlp, agent_of, situations
 
@@ -119,7 +119,7 @@ def test_the_network_is_left_as_it_was_and_the_result_round_trips(tmp_path):
     assert_close((loaded.values, loaded.absorbed), (found.values, found.absorbed))
 
 
-@pytest.mark.cuda
+@pytest.mark.device
 @pytest.mark.parametrize("kind", ["cnn", "lstm", "encoder"])
 def test_a_gpu_gives_the_cpus_relevance(kind):
     net = NETWORKS[kind]().double()

@@ -258,7 +258,7 @@ def test_what_does_not_apply_is_refused():
         drop_frames(agent.untrained(), rows)
 
 
-@pytest.mark.cuda
+@pytest.mark.device
 @pytest.mark.parametrize("method", [drop_frames, state_gradients, gate_analysis])
 def test_a_gpu_gives_the_cpus_horizon(method):
     net = RECURRENT["gru_cell"]()

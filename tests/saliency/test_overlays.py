@@ -9,8 +9,9 @@ import mechrl
 from mechrl import saliency, targets
 from mechrl.core.errors import NotApplicableError
 from mechrl.rollouts.video import pictures_of
-from mechrl.saliency import Saliency, movies, overlay
-from mechrl.saliency.screens import locate
+from mechrl.saliency import Saliency, overlay
+from mechrl.saliency.drawing import movies
+from mechrl.saliency.drawing.screens import locate
 from tests.saliency.support import assert_agrees, linear_agent
 from tests.support import a3c
 from tests.support.data import noise

@@ -10,8 +10,10 @@ from torch import nn
 import mechrl
 from mechrl import targets
 from mechrl.core.errors import NotApplicableError
-from mechrl.saliency.objects import object_masking
-from mechrl.saliency.perturbation import blur, occlusion, rise, sarfa
+from mechrl.saliency.perturbation.objects import object_masking
+from mechrl.saliency.perturbation.random_masks import rise
+from mechrl.saliency.perturbation.spots import blur, sarfa
+from mechrl.saliency.perturbation.windows import occlusion
 from tests.saliency.support import assert_agrees, linear_agent, picture_agent
 from tests.support.data import noise
 from tests.support.networks import NETWORKS, agent_of, observations

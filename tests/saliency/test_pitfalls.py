@@ -6,7 +6,7 @@ from torch import nn
 
 import mechrl
 from mechrl import saliency, targets
-from mechrl.saliency import movies
+from mechrl.saliency.drawing import movies
 from tests.saliency.support import Valued, assert_agrees, picture_agent
 from tests.support.networks import NETWORKS, agent_of
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl.core.errors import NotApplicableError
-from mechrl.saliency.tokens import token_relevance
+from mechrl.saliency.relevance.tokens import token_relevance
 from tests.support.networks import Mlp, agent_of
 
 MODEL, LENGTH = "distilbert/distilgpt2", 16

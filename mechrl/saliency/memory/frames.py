@@ -17,7 +17,7 @@ from mechrl.saliency.continuous import continuous_parts
 from mechrl.saliency.memory.horizon import Horizon
 from mechrl.saliency.memory.past import Inquiry, Past
 from mechrl.saliency.question import as_float
-from mechrl.saliency.relevance import chosen_lead
+from mechrl.saliency.relevance.layerwise import chosen_lead
 
 
 def drop_frames(

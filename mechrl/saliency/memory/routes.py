@@ -19,7 +19,7 @@ from mechrl.rollouts.rollout import Rollout
 from mechrl.saliency.memory.horizon import Horizon
 from mechrl.saliency.memory.past import Inquiry, Remembered
 from mechrl.saliency.question import Question
-from mechrl.saliency.relevance import chosen_lead
+from mechrl.saliency.relevance.layerwise import chosen_lead
 
 # The gate that says how much of a cell's memory is kept, and that memory.
 KEPT_BY = {"update_gate": "h", "forget_gate": "c"}

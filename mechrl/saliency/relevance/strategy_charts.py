@@ -11,7 +11,7 @@ from torch import Tensor
 from mechrl.core.charts import signed_scale
 
 if TYPE_CHECKING:
-    from mechrl.saliency.strategies import Strategies
+    from mechrl.saliency.relevance.strategies import Strategies
 
 SIDE, EXAMPLES, MOST_BARS = 100, 3, 12
 

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from mechrl.core.charts import CONTROL, FINDING
-from mechrl.saliency.overlays import BACKDROP, LOWERS, RAISES, backdrops_for, paint
+from mechrl.saliency.drawing.overlays import BACKDROP, LOWERS, RAISES, backdrops_for, paint
 
 if TYPE_CHECKING:
     from mechrl.saliency.result import Saliency

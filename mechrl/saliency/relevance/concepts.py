@@ -18,7 +18,7 @@ from mechrl.core.targets import SiteTarget, Target
 from mechrl.core.tree import Tree
 from mechrl.patching.effects import Effects
 from mechrl.saliency.question import Question
-from mechrl.saliency.relevance import Relevance, chosen_lead, explain, propagate_blocks
+from mechrl.saliency.relevance.layerwise import Relevance, chosen_lead, explain, propagate_blocks
 
 Concept: TypeAlias = Site | Direction
 Rows: TypeAlias = Float[Tensor, "batch *site"]

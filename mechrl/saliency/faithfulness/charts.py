@@ -9,7 +9,7 @@ import pandas as pd
 from mechrl.core.charts import CONTROL, FINDING
 
 if TYPE_CHECKING:
-    from mechrl.saliency.curves import Curves
+    from mechrl.saliency.faithfulness.curves import Curves
 
 
 def curves_chart(curves: "Curves") -> alt.TopLevelMixin:

@@ -23,11 +23,11 @@ from mechrl.core.layout import as_planes
 from mechrl.rollouts.concepts import entry_names
 from mechrl.rollouts.environments import EnvSource, plain_name
 from mechrl.rollouts.video import Shot, shots
-from mechrl.saliency.encoding import WRITERS
+from mechrl.saliency.drawing.encoding import WRITERS
+from mechrl.saliency.drawing.overlays import BACKDROP, LOWERS, RAISES, limits_of, paint, picture_of
+from mechrl.saliency.drawing.screens import Region, locate
 from mechrl.saliency.heads import actor_and_critic, usual_method
-from mechrl.saliency.overlays import BACKDROP, LOWERS, RAISES, limits_of, paint, picture_of
 from mechrl.saliency.result import Saliency
-from mechrl.saliency.screens import Region, locate
 
 STEPS_AT_ONCE = 256
 CAPTION_HEIGHT, GAP, BAR_HEIGHT, BARS_WIDTH, MOST_BARS = 28, 4, 24, 180, 12

@@ -13,7 +13,7 @@ from mechrl.core.inputs import as_tensor
 from mechrl.core.intervals import Estimate
 from mechrl.core.layout import box_masks
 from mechrl.core.result import Result
-from mechrl.saliency.faithfulness import Maps, by_episode, episodes_of, maps_of
+from mechrl.saliency.faithfulness.maps import Maps, by_episode, episodes_of, maps_of
 
 if TYPE_CHECKING:
     import altair as alt
@@ -40,7 +40,7 @@ class Pointing(Result):
         return pd.DataFrame(rows)
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.saliency.score_charts import intervals_chart
+        from mechrl.saliency.faithfulness.charts import intervals_chart
 
         return intervals_chart(self.to_frame(), "point", "Share on an object", ["a random point"])
 

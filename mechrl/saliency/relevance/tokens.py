@@ -17,7 +17,7 @@ from mechrl.core.result import Result
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.saliency.question import Question
-from mechrl.saliency.relevance import chosen_lead, embedding_sites, propagate_blocks
+from mechrl.saliency.relevance.layerwise import chosen_lead, embedding_sites, propagate_blocks
 
 if TYPE_CHECKING:
     import altair as alt

@@ -11,7 +11,7 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.layout import FEW_CELLS, as_planes
-from mechrl.saliency.screens import Region, locate
+from mechrl.saliency.drawing.screens import Region, locate
 
 if TYPE_CHECKING:
     from mechrl.saliency.result import Saliency

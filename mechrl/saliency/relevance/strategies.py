@@ -90,7 +90,7 @@ class Strategies(Result):
 
     def plot(self) -> "alt.TopLevelMixin":
         """For each strategy, its shares by channel, its mean map and its most typical maps."""
-        from mechrl.saliency.strategy_charts import strategies_chart
+        from mechrl.saliency.relevance.strategy_charts import strategies_chart
 
         return strategies_chart(self)
 

@@ -19,7 +19,7 @@ from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.masking import Canvas
 from mechrl.engine.nested import Nested, nested_targets
-from mechrl.saliency.faithfulness import (
+from mechrl.saliency.faithfulness.maps import (
     Maps,
     by_episode,
     episodes_of,
@@ -88,7 +88,7 @@ class Curves(Result):
         )
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.saliency.score_charts import curves_chart
+        from mechrl.saliency.faithfulness.charts import curves_chart
 
         return curves_chart(self)
 

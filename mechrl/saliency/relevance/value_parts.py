@@ -17,7 +17,8 @@ from mechrl.core.result import Result
 from mechrl.core.sites import Site, SiteInfo
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.saliency.concepts import (
+from mechrl.saliency.question import Question
+from mechrl.saliency.relevance.concepts import (
     Concept,
     Rows,
     is_per_channel,
@@ -25,8 +26,7 @@ from mechrl.saliency.concepts import (
     site_of,
     unit_relevance,
 )
-from mechrl.saliency.question import Question
-from mechrl.saliency.relevance import propagate_blocks
+from mechrl.saliency.relevance.layerwise import propagate_blocks
 
 if TYPE_CHECKING:
     import altair as alt

@@ -18,7 +18,7 @@ from mechrl.core.result import Result
 from mechrl.core.tree import Tree
 from mechrl.rollouts.rollout import Rollout
 from mechrl.saliency.boxes import Boxes, object_boxes
-from mechrl.saliency.faithfulness import (
+from mechrl.saliency.faithfulness.maps import (
     Maps,
     Method,
     by_episode,
@@ -64,7 +64,7 @@ class Sanity(Result):
         )
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.saliency.score_charts import intervals_chart
+        from mechrl.saliency.faithfulness.charts import intervals_chart
 
         title = "Rank correlation with the real map"
         return intervals_chart(self.to_frame(), "random_down_to", title, limit=MOST_SIMILAR)

@@ -20,10 +20,10 @@ from mechrl.rollouts.play import progress_bar
 from mechrl.rollouts.recording import record
 from mechrl.rollouts.rollout import Rollout
 from mechrl.rollouts.trial import Trial
-from mechrl.saliency.blinkers import masked_play
 from mechrl.saliency.boxes import Boxes, object_boxes
-from mechrl.saliency.curves import STEPS, Curves, counts_for, keeps_action, trace
-from mechrl.saliency.faithfulness import (
+from mechrl.saliency.faithfulness.blinkers import masked_play
+from mechrl.saliency.faithfulness.curves import STEPS, Curves, counts_for, keeps_action, trace
+from mechrl.saliency.faithfulness.maps import (
     Maps,
     Method,
     by_episode,
@@ -33,10 +33,10 @@ from mechrl.saliency.faithfulness import (
     resolved,
     with_interval,
 )
+from mechrl.saliency.faithfulness.pointing import covered, pointing_game
+from mechrl.saliency.faithfulness.sanity import MOST_SIMILAR, sanity_check
 from mechrl.saliency.methods import METHODS
-from mechrl.saliency.pointing import covered, pointing_game
 from mechrl.saliency.question import Question
-from mechrl.saliency.sanity import MOST_SIMILAR, sanity_check
 
 if TYPE_CHECKING:
     import altair as alt
@@ -127,7 +127,7 @@ class Ranking(Result):
         return lost | {"lost_elsewhere": trial.change("intact", "elsewhere").mean}
 
     def plot(self) -> "alt.TopLevelMixin":
-        from mechrl.saliency.score_charts import ranking_chart
+        from mechrl.saliency.faithfulness.charts import ranking_chart
 
         return ranking_chart(self.to_frame())
 

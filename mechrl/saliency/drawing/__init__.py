@@ -1,0 +1,1 @@
+"""Showing maps: charts, overlays and movies."""

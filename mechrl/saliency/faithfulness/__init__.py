@@ -1,0 +1,1 @@
+"""Scores of how well a map predicts what the agent does."""
