@@ -33,6 +33,10 @@ MODULES = (
     "teams.structure.strategies",
     "teams.structure.subteams",
     "teams.swarm",
+    "training.gaps",
+    "training.history",
+    "training.prediction",
+    "training.sharing",
 )
 
 

@@ -1,8 +1,9 @@
 """Probing a series of checkpoints on the same states, to see when each concept appears or fades."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import comb, isnan
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 from mechrl.core.agent import Agent, SiteNames
 from mechrl.core.intervals import jackknife
 from mechrl.core.result import Result
-from mechrl.core.sites import Site
 from mechrl.probes.checkpoints import Checkpoints, Loader, find_checkpoints, open_checkpoint
 from mechrl.probes.features import Read
 from mechrl.probes.fitting import fit
@@ -20,8 +20,9 @@ from mechrl.probes.labels import Concept, ConceptChoice, Kind, Kinds, read_conce
 from mechrl.probes.metrics import score
 from mechrl.probes.scores import SMALLEST_GAP, ProbeScores
 from mechrl.probes.states import matching_sites, replayed
-from mechrl.rollouts.play import progress_bar
+from mechrl.rollouts.play import counted
 from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.workers import Workers
 
 if TYPE_CHECKING:
     import altair as alt
@@ -113,21 +114,21 @@ def dynamics(
     folds: int = 5,
     max_features: int | None = 2048,
     seed: int = 0,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> Dynamics:
     """Replay every checkpoint on the rollout's states, and probe them all with the same folds.
 
     The states are fixed, so a change in score is a change in the network and not in where it goes.
-    Options that are not listed here are those of `fit`.
 
-    Args:
-        checkpoints: A folder, ordered by the numbers in its files' names; or, in your own order, a
-            list of paths or a dict of agents or paths.
-        sites: By default the recorded sites, or else the hidden layers.
-        agent: The network that state dicts fit; by default, the recorded one. It is not changed.
-        load: A function from a path to an agent, in place of that and of reading SB3 zips.
-        key: Where in each file the state dict is, as for `mechrl.load`.
-        pattern: A glob that picks the checkpoints in the folder.
+    `checkpoints` is a folder, ordered by the numbers in its files' names and narrowed by the glob
+    `pattern`; or, in your own order, a list of paths or a dict of agents or paths. State dicts are
+    fitted to `agent`, by default the recorded one, which is not changed; `key` is as in
+    `mechrl.load`. `load`, a function from a path to an agent, replaces that and the reading of SB3
+    zips. `sites` are by default the recorded ones, or else the hidden layers.
+
+    `n_jobs` spreads the checkpoints and the untrained copies over joblib's workers, which open the
+    files themselves. The other options are `fit`'s.
     """
     found, unnumbered = find_checkpoints(checkpoints, pattern)
     # Labels such as the return-to-go come from steps that a replay of rollout[rows] would lack.
@@ -135,34 +136,34 @@ def dynamics(
     labels = {concept.name: _labels(concept) for concept in usable}
     kinds: dict[str, Kind] = {c.name: "classes" if c.classes else "regression" for c in usable}
     options: dict[str, Any] = {"folds": folds, "max_features": max_features, "seed": seed}
-    chosen: list[Site] = []
+    options |= {"kind": kinds, "read": read, "progress": False}
+    like = rollout.agent if agent is None else agent
+    sources = [x.absolute() if isinstance(x, Path) else x for x in found.values()]
+    sources[0] = first = open_checkpoint(sources[0], like, load, key)
+    chosen = matching_sites(first, rollout, sites)
 
-    def probe(network: Agent, raw: bool = False) -> ProbeScores:
-        with replayed(network, rollout, chosen) as steps:
-            return fit(
-                steps,
-                labels,
-                kind=kinds,
-                read=read,
-                untrained=0,
-                observation=raw,
-                progress=False,
-                **options,
-            )
+    def probe(parts: Sequence[tuple[int, int | None]]) -> Iterator[tuple[str, ProbeScores]]:
+        """For each checkpoint, or its nth untrained copy, the architecture and the scores."""
+        for at, copy in parts:
+            network = open_checkpoint(sources[at], like, load, key)
+            shape = f"{type(network.module).__qualname__} {network.sites!r}"
+            network = network if copy is None else network.untrained(seed + copy)
+            raw = observation and at == 0 and copy is None
+            with replayed(network, rollout, chosen) as steps:
+                yield shape, fit(steps, labels, untrained=0, observation=raw, **options)
 
-    scores: dict[str, ProbeScores] = {}
-    copies: dict[Any, list[ProbeScores]] = {}
-    with progress_bar(len(found), "checkpoint", "Probing checkpoints", progress) as bar:
-        for name, source in found.items():
-            network = open_checkpoint(source, rollout.agent if agent is None else agent, load, key)
-            chosen = chosen or matching_sites(network, rollout, sites)
-            own = probe(network, raw=observation and not scores)
-            # Agents of different architectures each get their own untrained copies.
-            shape = (type(network.module), repr(network.sites))
-            if shape not in copies:
-                copies[shape] = [probe(network.untrained(seed + n)) for n in range(untrained)]
-            scores[name] = _with_controls(own, next(iter(scores.values()), own), copies[shape])
-            bar.update()
+    with Workers(n_jobs) as workers:
+        trained = workers.map(probe, [(at, None) for at in range(len(found))])
+        shapes, own = zip(
+            *counted(trained, len(found), "checkpoint", "Probing", progress), strict=True
+        )
+        # Agents of different architectures each get their own untrained copies.
+        fresh = [(shapes.index(x), n) for x in dict.fromkeys(shapes) for n in range(untrained)]
+        copies = list(counted(workers.map(probe, fresh), len(fresh), "copy", "Controls", progress))
+    scores = {
+        name: with_controls(each, own[0], [copy for of, copy in copies if of == shape])
+        for name, shape, each in zip(found, shapes, own, strict=True)
+    }
     settings = {**rollout.settings, "steps": len(rollout), "folds": folds, "probe_seed": seed}
     return Dynamics(scores, unnumbered | unusable, settings=settings)
 
@@ -173,7 +174,7 @@ def _labels(concept: Concept) -> Any:
     return [None if isnan(x) else concept.classes[int(x)] for x in concept.values.tolist()]
 
 
-def _with_controls(own: ProbeScores, first: ProbeScores, copies: list[ProbeScores]) -> ProbeScores:
+def with_controls(own: ProbeScores, first: ProbeScores, copies: list[ProbeScores]) -> ProbeScores:
     """`own`, with the first checkpoint's arm for the observation and an arm for each copy."""
     tallies = {}
     for name, arms in own.tallies.items():

@@ -1,0 +1,15 @@
+from .callback import MonitorCallback as MonitorCallback
+from .curriculum import Curriculum as Curriculum
+from .gaps import ConceptGaps as ConceptGaps
+from .gaps import concept_gaps as concept_gaps
+from .history import History as History
+from .monitor import Monitor as Monitor
+from .prediction import PredictionErrors as PredictionErrors
+from .prediction import prediction_errors as prediction_errors
+from .priority import Priorities as Priorities
+from .sampler import PortableSampler as PortableSampler
+from .sharing import Sharing as Sharing
+from .sharing import sharing_groups as sharing_groups
+from .transitions import Transitions as Transitions
+from .world_model import WorldModel as WorldModel
+from .world_model import wrap_world_model as wrap_world_model

@@ -11,6 +11,7 @@ NAMES = {
     "memory-gru": ("mechrl.zoo.memory", "load_gru"),
     "memory-transformer": ("mechrl.zoo.memory", "load_transformer"),
     "maze": ("mechrl.zoo.maze", "load"),
+    "maze-world-model": ("mechrl.zoo.fog", "load"),
     "gridworld": ("mechrl.zoo.gridworld", "load"),
     "mastermind": ("mechrl.zoo.mastermind", "load"),
     "hypercube": ("mechrl.zoo.hypercube", "load"),

@@ -1,0 +1,227 @@
+"""Watching a network's representations while it trains, without changing the run."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from numbers import Integral
+from os import PathLike as PathObject
+from typing import Any, Literal, Protocol, TypeAlias, get_args
+
+from mechrl.core.actions import Act
+from mechrl.core.agent import Agent, SiteNames
+from mechrl.core.errors import DivergedError, UnknownNameError, require_positive
+from mechrl.core.files import PathLike
+from mechrl.core.step import CPU
+from mechrl.probes.labels import Kinds
+from mechrl.rollouts.environments import EnvSource
+from mechrl.rollouts.replay import replay
+from mechrl.rollouts.rollout import Rollout
+from mechrl.training.fixed_states import StateSource
+from mechrl.training.gauge import Gauge, Probing, parts_of
+from mechrl.training.history import History
+from mechrl.training.measurement import ALONE, Measurement
+from mechrl.training.pacing import Pacer
+
+Concepts: TypeAlias = str | Sequence[str] | Mapping[str, Any] | Callable[..., Any] | None
+WholeRead: TypeAlias = Literal["flat", "pooled"]
+
+UNTRAINED_COPIES = 3
+# Measurements are this share of the run so far apart at least, so a long run has few hundred.
+SMALLEST_SPACING = 0.05
+
+
+class Writer(Protocol):
+    """What the monitor uses of a TensorBoard `SummaryWriter`."""
+
+    def add_scalar(self, tag: str, value: float, step: int, /) -> Any: ...
+    def flush(self) -> Any: ...
+
+
+class Monitor:
+    """Tracks probe scores, CKA drift, idle units and teammate credit over a training run.
+
+    Make it before training, call `update(step)` in the loop, and read `history()`. It measures copies
+    of the weights on one fixed set of states, and leaves the run's random numbers alone.
+
+    `agent` wraps the network that is being trained: an agent, a team or a world model. If its
+    normalisation changes outside the module, pass a function that wraps it as it is now.
+
+    The states are `steps` steps of the first weights' play in `env` (an id or a factory), in episodes
+    cut at `max_steps`; or else `env` is a rollout. `concepts` are names of the states' concepts,
+    functions of `(env)` or `(env, info)` by name, or with a rollout, labels by name. `kind`, `read`
+    and `max_features` are as in `probes.fit`.
+
+    It measures as often as `overhead`, a share of the training time, allows; or else `every` so many
+    steps, whatever that costs. `tensorboard` is a folder or a `SummaryWriter`. `start` is the step
+    that the weights are at now.
+    """
+
+    def __init__(
+        self,
+        agent: Agent | Callable[[], Agent],
+        env: EnvSource | Rollout = None,
+        *,
+        concepts: Concepts = None,
+        sites: SiteNames | None = None,
+        every: int | None = None,
+        overhead: float = 0.05,
+        tensorboard: PathLike | Writer | None = None,
+        steps: int = 1000,
+        max_steps: int = 100,
+        act: Act | None = None,
+        kind: Kinds = None,
+        read: WholeRead = "flat",
+        max_features: int | None = 256,
+        start: int = 0,
+        seed: int = 0,
+    ) -> None:
+        require_positive(every=every, max_features=max_features)
+        if not 0 < overhead < math.inf:
+            raise ValueError(f"overhead is a share of the time, such as 0.05, but got {overhead}.")
+        if read not in get_args(WholeRead):
+            raise UnknownNameError("way for a monitor to read a site", read, get_args(WholeRead))
+        self._agent, self._every = agent, every
+        self._source = StateSource(env, concepts, steps, max_steps, act, seed)
+        self._probing = Probing(self._source.names, kind, read, max_features, seed)
+        self._measurements: dict[int, Measurement] = {}
+        self._diverged: dict[str, str] = {}
+        self._copies: list[Measurement] = []
+        self._copied: Agent | None = None
+        self._start = self._step = self._kept_step = start
+        self._pacer = pacer = Pacer(overhead, CPU, seed)
+        with pacer.aside():
+            live = self._live()
+        pacer.device = live.device
+        with pacer.aside():
+            self._sites = live.resolve(sites)
+            if not self._sites:
+                raise ValueError(f"{live.name} has no hidden layers to watch. Name some in sites=.")
+            first, sample = _frozen(live), self._source.sample(live)
+            # A rollout that was given is long, and one step of it shows whether the agent fits.
+            shown = sample[:1] if isinstance(env, Rollout) else sample
+            self._probing.check(
+                parts_of(live, replay(live, shown, sites=self._sites, progress=False))
+            )
+            self.writer = _writer(tensorboard)
+        self._name, pacer.expected = live.name, pacer.spent
+        pacer.jobs.append(partial(self._prepare, first))
+        self._queue(start, live, first)
+        pacer.run(everything=every is not None)
+
+    @property
+    def seconds(self) -> float:
+        """The time that the monitor has taken so far."""
+        return self._pacer.spent
+
+    def update(self, step: int, *, force: bool = False) -> None:
+        """Say how far training is. Call it as often as you like: most calls return at once.
+
+        With `force`, these weights are measured whether or not it is their turn.
+        """
+        if not isinstance(step, Integral) or step < self._step:
+            raise ValueError(
+                f"step is a whole number that never falls, but got {step!r} after {self._step}."
+            )
+        self._step = step = int(step)
+        if step > self._kept_step and (force or self._is_due(step)):
+            with self._pacer.aside():
+                live = self._live()
+                self._queue(step, live, _frozen(live))
+        self._pacer.run(everything=self._every is not None)
+
+    def history(self) -> History:
+        """The run up to the present weights. Measurements that are still waiting are made now."""
+        self.update(self._step, force=True)
+        self._pacer.run(everything=True)
+        if not self._measurements:
+            raise DivergedError(f"Nothing could be measured: {next(iter(self._diverged.values()))}")
+        states = self._gauge.states
+        settings = {
+            "agent": self._name,
+            "env": states.settings.get("env"),
+            "states": len(states),
+            "episodes": len(states.episode.unique()),
+            "played_by": "a given rollout"
+            if isinstance(self._source.env, Rollout)
+            else "the start",
+            "seed": self._source.seed,
+        }
+        steps, found = list(self._measurements), list(self._measurements.values())
+        return History(steps, found, self._gauge.skipped | self._diverged, settings=settings)
+
+    def _is_due(self, step: int) -> bool:
+        if self._every is not None:
+            return step // self._every > self._kept_step // self._every
+        pacer, gap, before = self._pacer, step - self._kept_step, self._kept_step - self._start
+        if not pacer.jobs:
+            return gap >= SMALLEST_SPACING * before and pacer.can_afford
+        # While the controls are being paid for, the early stages are kept at widening intervals.
+        waited = pacer.training_seconds - self._kept_at
+        return gap >= before and waited * pacer.share >= pacer.expected
+
+    def _live(self) -> Agent:
+        agent = self._agent
+        is_factory = (
+            callable(agent) and not isinstance(agent, Agent) and not hasattr(agent, "forward")
+        )
+        found = agent() if is_factory else agent  # type: ignore[call-arg]
+        if not isinstance(found, Agent):
+            raise TypeError(
+                f"Monitor takes an agent, but got a {type(found).__name__}. Make one with mechrl.wrap; "
+                "for Stable-Baselines3, use MonitorCallback."
+            )
+        return found
+
+    def _queue(self, step: int, live: Agent, frozen: Agent) -> None:
+        jobs = self._pacer.jobs
+        # Controls must see inputs as the agent does, or better normalisation would pass for learning.
+        if live is not self._copied:
+            jobs.extend(partial(self._copy, frozen, nth) for nth in range(UNTRAINED_COPIES))
+        jobs.append(partial(self._measure, step, frozen))
+        self._copied, self._kept_step, self._kept_at = live, step, self._pacer.training_seconds
+
+    def _prepare(self, first: Agent) -> None:
+        self._gauge = Gauge(first, self._source.states(first), self._sites, self._probing)
+        for reason in self._gauge.skipped.values() if self._probing.names else ():
+            warnings.warn(f"The monitor leaves a concept out. {reason}", stacklevel=2)
+
+    def _copy(self, agent: Agent, nth: int) -> None:
+        with suppress(DivergedError):  # The agent's own measurement will say so.
+            self._copies[nth:] = [self._gauge.measure(agent.untrained(self._source.seed + nth))]
+
+    def _measure(self, step: int, agent: Agent) -> None:
+        try:
+            self._measurements[step] = found = self._gauge.measure(agent, self._copies)
+        except DivergedError as error:  # Whether to stop is the training loop's decision.
+            self._diverged[f"step {step}"] = str(error)
+            warnings.warn(f"The monitor skips step {step}. {error}", stacklevel=2)
+            return
+        if self.writer is not None:
+            _write(self.writer, step, found)
+
+
+def _frozen(agent: Agent) -> Agent:
+    return agent.with_weights(agent.network.step.copy_of_weights())
+
+
+def _writer(given: PathLike | Writer | None) -> Writer | None:
+    if isinstance(given, str | PathObject):
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(str(given))
+    if given is not None and not hasattr(given, "add_scalar"):
+        raise TypeError(f"tensorboard= is a folder or a SummaryWriter, but got {given!r}.")
+    return given
+
+
+def _write(writer: Writer, step: int, measurement: Measurement) -> None:
+    for series, point in measurement.points().items():
+        agent = "" if series.agent == ALONE else series.agent
+        path = "/".join(filter(None, [series.concept, agent, series.site]))
+        for arm, value in point.items():
+            group = series.measure if arm == "value" else f"{series.measure}_{arm}"
+            if math.isfinite(value):
+                writer.add_scalar(f"{group}/{path}", value, step)
+    writer.flush()

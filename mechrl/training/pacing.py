@@ -1,0 +1,58 @@
+"""Keeping a side job within a share of a training run's time, and out of its random numbers."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from mechrl.core.step import forked_random_state
+
+
+class Pacer:
+    """A queue of jobs, each of which waits until training has run for long enough to pay for it.
+
+    A job is expected to take as long as the last one did. If it takes longer, the next waits longer.
+    """
+
+    def __init__(self, share: float, device: torch.device, seed: int) -> None:
+        self.share, self.device, self._seed = share, device, seed
+        self.jobs: deque[Callable[[], None]] = deque()
+        self.spent = self.expected = 0.0
+        self._began = perf_counter()
+
+    @property
+    def training_seconds(self) -> float:
+        return perf_counter() - self._began - self.spent
+
+    @property
+    def can_afford(self) -> bool:
+        return self.spent + self.expected <= self.share * self.training_seconds
+
+    def run(self, *, everything: bool) -> None:
+        while self.jobs and (everything or self.can_afford):
+            before = self.spent
+            with self.aside():
+                self.jobs[0]()
+            self.jobs.popleft()  # Only now, so that an interrupted job is done again.
+            self.expected = self.spent - before
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Times the block, and gives it global generators of its own.
+
+        mechrl draws from none of them, but an environment or a concept's function may.
+        """
+        start, python, numpy = perf_counter(), random.getstate(), np.random.get_state()
+        try:
+            random.seed(self._seed)
+            np.random.seed(self._seed % 2**32)
+            with forked_random_state(self.device, seed=self._seed):
+                yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            self.spent += perf_counter() - start
