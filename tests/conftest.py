@@ -1,6 +1,7 @@
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,6 +52,34 @@ def browse():
     assert not faults
 
 
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    """A folder that stands in for the repository owner/repo, and a record of what was fetched."""
+    import huggingface_hub
+    from huggingface_hub.errors import HFValidationError
+
+    remote = SimpleNamespace(folder=tmp_path / "remote", fetched=[], asked=[])
+    remote.folder.mkdir()
+
+    def model_info(repo, *, revision):
+        if repo != "owner/repo":
+            raise HFValidationError(repo)
+        remote.asked.append(revision)
+        files = sorted(path for path in remote.folder.rglob("*") if path.is_file())
+        names = [path.relative_to(remote.folder).as_posix() for path in files]
+        return SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=n) for n in names])
+
+    def hf_hub_download(repo, file, *, revision):
+        assert (repo, revision) == ("owner/repo", "abc")
+        remote.fetched.append(file)
+        (tmp_path / "cache" / file).parent.mkdir(parents=True, exist_ok=True)
+        return str(shutil.copyfile(remote.folder / file, tmp_path / "cache" / file))
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    return remote
+
+
 @pytest.fixture(scope="session")
 def device():
     """For tests marked `device`: the GPU, or else a simulated one."""
@@ -58,7 +87,9 @@ def device():
         torch.backends.cudnn.allow_tf32 = False
         return torch.device("cuda")
     simulated_device.install()
-    torch.autograd.set_multithreading_enabled(False)  # Its threads were counted without this device.
+    torch.autograd.set_multithreading_enabled(
+        False
+    )  # Its threads were counted without this device.
     return torch.device(simulated_device.NAME)
 
 

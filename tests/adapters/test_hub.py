@@ -1,38 +1,9 @@
-import shutil
-from types import SimpleNamespace
-
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import HFValidationError
 
 import mechrl
 from mechrl.adapters import hub
-
-
-@pytest.fixture
-def remote(tmp_path, monkeypatch):
-    """A folder that stands in for the repository owner/repo, and a record of what was fetched."""
-    remote = SimpleNamespace(folder=tmp_path / "remote", fetched=[], asked=[])
-    remote.folder.mkdir()
-
-    def model_info(repo, *, revision):
-        if repo != "owner/repo":
-            raise HFValidationError(repo)
-        remote.asked.append(revision)
-        files = sorted(path for path in remote.folder.rglob("*") if path.is_file())
-        names = [path.relative_to(remote.folder).as_posix() for path in files]
-        return SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=n) for n in names])
-
-    def hf_hub_download(repo, file, *, revision):
-        assert (repo, revision) == ("owner/repo", "abc")
-        remote.fetched.append(file)
-        (tmp_path / "cache" / file).parent.mkdir(parents=True, exist_ok=True)
-        return str(shutil.copyfile(remote.folder / file, tmp_path / "cache" / file))
-
-    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
-    return remote
 
 
 def add(remote, *names):

@@ -10,7 +10,13 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 NAME = "simulated"
 aten = torch.ops.aten
-COPIES = {aten.copy_, aten._to_copy, aten._copy_from, aten.to, aten._has_compatible_shallow_copy_type}
+COPIES = {
+    aten.copy_,
+    aten._to_copy,
+    aten._copy_from,
+    aten.to,
+    aten._has_compatible_shallow_copy_type,
+}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _registrations = []
 
@@ -32,6 +38,11 @@ class Remote(torch.Tensor):
 
     def __format__(self, spec):
         return format(self.held, spec)
+
+    def numpy(self, *, force=False):
+        if not force:
+            raise TypeError(f"can't convert a {NAME} tensor to numpy. Use Tensor.cpu() first.")
+        return self.held.numpy(force=True).copy()
 
     def tolist(self):
         return self.held.tolist()
@@ -124,6 +135,7 @@ def install():
     device_module = getattr(torch, NAME)  # It draws from the CPU's generator.
     device_module.get_rng_state = lambda device: torch.get_rng_state()
     device_module.set_rng_state = lambda state, device: torch.set_rng_state(state)
+    device_module.synchronize = lambda device=None: None
     kernels = torch.library.Library("aten", "IMPL")
     for factory in (aten.empty.memory_format, aten.empty_strided.default):
         kernels.impl(factory, lambda *a, op=factory, **k: run(op, *a, **k), "PrivateUse1")
