@@ -11,7 +11,7 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import RESULT_SUFFIXES, AgentArgument, EnvOption, SeedOption
+from mechrl.cli.arguments import RESULT_SUFFIXES, AgentArgument, DeviceOption, EnvOption, SeedOption
 
 if TYPE_CHECKING:
     from mechrl.core.targets import Target
@@ -52,6 +52,7 @@ def saliency(
         int, typer.Option(min=1, help="Evenly spaced steps to explain. A movie shows them all.")
     ] = 8,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
 ) -> None:
     """Show which parts of its observations an agent's decisions rest on."""
     is_movie = output is not None and output.suffix.lower() in MOVIE_SUFFIXES
@@ -69,11 +70,11 @@ def saliency(
     if option and method is None:
         raise ValueError("--set takes the options of a method, so name one with --method.")
     options = _read_options(option or (), methods[method]) if method else {}
-    loaded = arguments.read_agent(agent)
+    loaded = arguments.read_agent(agent, device)
     source = arguments.read_env(env, loaded)
     if output is not None and is_movie:
         made = mechrl.saliency.movie(
-            loaded, output, source, method=method, steps=steps, seed=seed, options=options
+            loaded, output, source, method=method, max_steps=steps, seed=seed, options=options
         )
         typer.echo(f"Wrote {output}: {made.steps} steps of {made.method}")
         return

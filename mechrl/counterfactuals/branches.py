@@ -43,12 +43,10 @@ class Branch:
 class Branches:
     """Branches from the same saved states, row for row.
 
-    Attributes:
-        untouched: The episode as it went on.
-        changed: The same luck, after the change.
-        sham: Other luck and no change, or the sham change that was given.
-        unnoticed: The changed game, with the untouched branch's actions and outputs.
-        left_out: How often the change could not be made or did not last, by reason.
+    `untouched` is the episode as it went on, and `changed` has the same luck after the change.
+    `sham` has other luck and no change, or the sham change that was given. `unnoticed` is the changed
+    game, with the untouched branch's actions and outputs. `left_out` counts, by reason, how often the
+    change could not be made or did not last.
     """
 
     agent: Agent

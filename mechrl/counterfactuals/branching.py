@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -37,6 +37,24 @@ ATARI_GAMES_AT_ONCE = 8
 FEWEST_ATARI_STEPS = 2
 
 
+class BranchOptions(TypedDict, total=False):
+    """The options of `branch`."""
+
+    sham: Change | Callable[..., Any] | None
+    episodes: int
+    per_episode: int
+    when: range
+    where: Callable[[Env], Any] | None
+    steps: int
+    settle: int | None
+    concepts: Mapping[str, Callable[[Env], Any]] | None
+    objects: Mapping[str, Callable[[Env], Any]] | None
+    seed: int
+    act: Act | None
+    verify: bool
+    progress: bool
+
+
 def branch(
     agent: Agent,
     change: Change | Callable[..., Any],
@@ -58,16 +76,14 @@ def branch(
 ) -> Branches:
     """Save states at random from the episodes that `evaluate` plays, and branch from each.
 
-    Args:
-        sham: A change that should not matter. By default the sham branch only has other luck.
-        when: The steps of an episode that may be saved.
-        where: A test of the environment that a saved state must pass.
-        steps: How many decisions to play in each branch.
-        settle: Steps between the change and the first decision, in which every branch takes the
-            untouched one's actions. By default, as many as the agent needs to see all of it.
-        concepts: Labels to add to the ready-made ones, as functions of the environment.
-        objects: Objects to add to the known ones: functions of the environment that give a box.
-        verify: As in `snapshot`. The untouched branches of such an environment are also played twice.
+    Each episode gives `per_episode` states, among the steps `when` at which `where(env)` holds. Each
+    branch makes `steps` decisions. Before those come `settle` steps in which all take the untouched
+    branch's actions: by default, as many as the agent needs to see all of the change.
+
+    `sham` is a change that should not matter. Without one, the sham branch only has other luck,
+    which is no control where the game and the agent are deterministic. `concepts` and `objects` add
+    labels and boxes to the known ones, as functions of the environment. `verify` is as in `snapshot`,
+    and the untouched branches of an environment that it doubts are also played twice.
     """
     require_positive(episodes=episodes, per_episode=per_episode, steps=steps)
     if not isinstance(when, range) or not when or when[0] < 0 or when.step < 0:

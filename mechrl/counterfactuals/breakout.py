@@ -53,6 +53,7 @@ def shift_bricks(columns: Any) -> Change:
 
 
 def mirror_bricks() -> Change:
+    """Swap the wall's left and right."""
     return _rebuilt("mirror_bricks()", lambda wall, _: wall[:, ::-1])
 
 

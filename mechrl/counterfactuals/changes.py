@@ -15,7 +15,7 @@ from mechrl.rollouts.atari import set_game_mode
 from mechrl.rollouts.environments import Env, env_factory, is_atari
 from mechrl.rollouts.replayable import checksum
 from mechrl.rollouts.sight import can_observe, observe
-from mechrl.rollouts.snapshots import game_state
+from mechrl.rollouts.snapshots import game_state, restore, snapshot
 
 # Breakout puts some bricks back until the ball is served, so an undone write is tried again a while.
 MOST_UNDONE = 100
@@ -23,7 +23,7 @@ MOST_UNDONE = 100
 
 @dataclass(frozen=True)
 class Change:
-    """A named write to a game's state. Call it on an environment to make it; `a + b` makes both.
+    """A named write to a game's state. Call it on an environment; `a + b` makes both or neither.
 
     `write(game)` or `write(game, rng)` gets the unwrapped environment. It raises
     `NotApplicableError` in a state where it makes no sense, before it has written anything.
@@ -52,8 +52,16 @@ class Change:
 
     def __add__(self, other: "Change") -> "Change":
         def both(game: Any, rng: np.random.Generator) -> None:
+            # An emulator is put back by `write_checked`.
+            can_copy = not is_atari(game) and game_state(game) is not None
+            saved = snapshot(game, verify=False) if can_copy else None
             self._write(game, rng)
-            other._write(game, rng)
+            try:
+                other._write(game, rng)
+            except NotApplicableError:
+                if saved is not None:
+                    restore(game, saved)
+                raise
 
         return Change(f"{self.name} + {other.name}", both)
 
@@ -93,11 +101,8 @@ def variant(
 ) -> Callable[[], Env]:
     """A factory of the agent's environment with something changed, to record, evaluate or rank in.
 
-    Args:
-        change: Made in each episode, at the first step where it applies.
-        every: Make it again after this many steps, or after a random one of several counts.
-        mode: An Atari game's mode.
-        difficulty: An Atari game's difficulty.
+    `change` is made in each episode, at the first step where it applies, and again after `every`
+    steps, which may be several counts to draw from. `mode` and `difficulty` are an Atari game's.
     """
     make = env_factory(agent, agent.env if env is None else env)
     if change is None and mode is None and difficulty is None:

@@ -1,7 +1,7 @@
 """Testing a claim that was read off a saliency map, after Atrey, Clary and Jensen (2020)."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, Unpack
 
 import torch
 from jaxtyping import Float
@@ -13,7 +13,7 @@ from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import as_tensor
 from mechrl.core.layout import as_planes
 from mechrl.counterfactuals.branches import Behaviour, Branch, Branches, policy_distance
-from mechrl.counterfactuals.branching import branch
+from mechrl.counterfactuals.branching import BranchOptions, branch
 from mechrl.counterfactuals.changes import Change
 from mechrl.counterfactuals.verdicts import SIGNS, HypothesisTest
 from mechrl.rollouts.environments import Env, EnvSource
@@ -38,14 +38,12 @@ def hypothesis(
     expect: Literal["rises", "falls"] | None = None,
     expect_saliency: SaliencyPrediction | None = None,
     margin: float | None = None,
-    **options: Any,
+    **options: Unpack[BranchOptions],
 ) -> HypothesisTest:
     """Test the claim that the agent behaves as it does because of a concept that its map shows.
 
-    It branches from many saved states, with `options` as in `branch`, and calls `judge`.
-
-    Args:
-        concept: An object's name, or a function of the environment that gives a box.
+    It branches from many saved states, with `branch`'s options, and calls `judge`. `concept` is an
+    object's name, or a function of the environment that gives a box.
     """
     resolved(method)
     _require_predictions(behaviour, expect, expect_saliency, margin)
@@ -80,14 +78,14 @@ def judge(
 ) -> HypothesisTest:
     """Test a claim on branches that have been played.
 
-    Args:
-        behaviour: "policy", "value", "return", a concept's name for its mean over a branch, or a
-            function from a `Branch` to one number for each state.
-        expect: Which way the behaviour should move. By default, either.
-        expect_saliency: What saliency on the concept should do, if that is part of the claim: be
-            above average ("high"), stay so where the concept goes ("follows"), rise or fall.
-        margin: The largest effect that counts as none. The default is a fifth of the behaviour's
-            standard deviation over the untouched states, and 0.05 for "policy".
+    `behaviour` is "policy", "value", "return", a concept's name for its mean over a branch, or a
+    function from a `Branch` to one number for each state. `expect` says which way it should move; by
+    default, either. `margin` is the largest effect that counts as none: by default a fifth of the
+    behaviour's standard deviation over the untouched states, and 0.05 for "policy".
+
+    If the claim is also about the map of `method`, `expect_saliency` says what that should do on the
+    concept: be above average ("high"), stay so where the concept goes ("follows"), rise or fall.
+    A verdict holds for this change and this measure only.
     """
     _require_predictions(behaviour, expect, expect_saliency, margin)
     names = ("untouched", "changed", "sham", "unnoticed")

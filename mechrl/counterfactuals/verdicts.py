@@ -28,11 +28,10 @@ FEWEST_UNMOVED_STATES = 59
 class HypothesisTest(Result):
     """Behaviour, and saliency on the concept, in each branch from each saved state.
 
-    Attributes:
-        behaviour: By branch: "untouched", "changed", "sham" and "unnoticed".
-        saliency: By branch, the map's mean size in the concept's box over its mean size everywhere.
-            So 1 is no more than an average location. It is NaN where the concept is out of sight.
-        margin: The largest effect on behaviour that counts as none.
+    `behaviour` goes by branch: "untouched", "changed", "sham" and "unnoticed". So does `saliency`,
+    the map's mean size in the concept's box over its mean size everywhere: 1 is no more than an
+    average location, and NaN is out of sight. `margin` is the largest effect on behaviour that counts
+    as none. `.verdict` is "supported", "refuted" or "inconclusive", and `.reason` says why.
     """
 
     behaviour: Mapping[str, Float[Tensor, " state"]]

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
-from mechrl.core.errors import DivergedError
+from mechrl.core.errors import DivergedError, NotApplicableError
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.step import tracking_gradients
 from mechrl.core.targets import Target, checked, sites_read_by
@@ -32,7 +32,7 @@ def gradients(
     measure, context = checked(target), agent.context(inputs)
     baseline = cache(torch.no_grad()(partial(run_in_blocks, agent, inputs)))
 
-    def run(offsets: Mapping[str, Tensor], rows: slice, block: Context) -> Float[Tensor, " batch"]:
+    def run(rows: slice, block: Context, offsets: Mapping[str, Tensor]) -> Float[Tensor, " batch"]:
         carry = not agent.window
         edits = [
             Edit(site, partial(_add, x, rows.start), carry=carry) for site, x in offsets.items()
@@ -45,23 +45,32 @@ def gradients(
         with torch.inference_mode(False), tracking_gradients():
             offsets = {site: _zeros(agent, site, len(block.rows)) for site in sites}
             with ThroughDetach():
-                total = run(offsets, rows, block).sum()
+                total = run(rows, block, offsets).sum()
             found: Sequence[Tensor | None] = [None] * len(offsets)
             if total.requires_grad:
                 found = torch.autograd.grad(total, list(offsets.values()), allow_unused=True)
         by_site = {}
         for (site, zeros), gradient in zip(offsets.items(), found, strict=True):
             by_site[site] = torch.zeros_like(zeros) if gradient is None else gradient
-            if gradient is None and not torch.equal(
-                *(run({site: zeros + x}, rows, block) for x in (0, _jolt(zeros)))
-            ):
-                raise ValueError(
-                    f"The target depends on {site!r}, but no gradient gets there. Something on the way "
-                    "is an argmax, runs under no_grad, or leaves torch."
-                )
+            if gradient is None:
+                require_no_effect(partial(run, rows, block), site, zeros.detach())
             if not by_site[site].isfinite().all():
                 raise DivergedError(f"The target's gradient at {site!r} is NaN or infinite.")
         yield rows, by_site
+
+
+def require_no_effect(
+    fn: Callable[[Mapping[str, Tensor]], Tensor], site: str, values: Tensor, remedy: str = ""
+) -> None:
+    """Where no gradient arrives, zero is the answer only if `fn({site: values})` ignores them."""
+    jolt = torch.randn(values.shape, generator=torch.Generator().manual_seed(0)).to(values)
+    jolt *= 10 * (1 + values.abs().max())
+    usual, *moved = (fn({site: values + sign * jolt}) for sign in (0, 1, -1))
+    if not all(torch.equal(usual, each) for each in moved):
+        raise NotApplicableError(
+            f"The target depends on {site!r}, but no gradient gets there. Something on the way is an "
+            f"argmax, runs under no_grad, or leaves torch. {remedy}".strip()
+        )
 
 
 def value_and_gradient(
@@ -77,7 +86,7 @@ def values_and_pullback(
 ) -> tuple[list[Tensor], Callable[[Sequence[Tensor | float]], Tree]]:
     """`fn(point)`, and a function that takes gradients at those values back to the point, once."""
     with torch.inference_mode(False), tracking_gradients():
-        point = tree.map_leaves(_as_variable, point)
+        point = tree.map_leaves(as_variable, point)
         with _WithoutWeights():
             values = fn(point)
 
@@ -96,7 +105,7 @@ def values_and_pullback(
     return [value.detach() for value in values], pull_back
 
 
-def _as_variable(leaf: Tensor) -> Tensor:
+def as_variable(leaf: Tensor) -> Tensor:
     return (leaf.clone() if leaf.is_inference() else leaf.detach()).requires_grad_()
 
 
@@ -112,10 +121,6 @@ class _WithoutWeights(ThroughDetach):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return super().__torch_function__(faster(func, args), types, args, kwargs)
-
-
-def _jolt(like: Tensor) -> Tensor:
-    return 10 * torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like.device)
 
 
 def _zeros(agent: Agent, site: str, batch: int) -> Tensor:

@@ -16,6 +16,7 @@ from mechrl.core.errors import DivergedError
 from mechrl.core.layout import Axes
 from mechrl.core.output import Output
 from mechrl.engine.blocks import row_blocks
+from mechrl.engine.kernels import any_along
 from mechrl.engine.masks import Masks
 from mechrl.engine.regions import Region, whole_box
 from mechrl.engine.variants import Block, Variants, agree, chunk_rows
@@ -109,7 +110,7 @@ class _Sheet:
 
     def _matters(self) -> Bool[Tensor, "row mask"]:
         """Whether anything in a mask's box differs from the fill."""
-        differs = self.change.reshape(*self.change.shape[:3], -1).any(3)
+        differs = any_along(self.change.reshape(*self.change.shape[:3], -1).bool(), 3)
         counts = functional.pad(differs, (1, 0, 1, 0)).int().cumsum_(1).cumsum_(2)
         top, left, bottom, right = self.masks.boxes.unbind(1)
         inside = counts[:, bottom, right] - counts[:, top, right] - counts[:, bottom, left]

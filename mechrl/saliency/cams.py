@@ -10,12 +10,12 @@ from mechrl.core import targets
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.layout import Axes
-from mechrl.core.targets import Target
+from mechrl.core.targets import Target, sites_read_by
 from mechrl.core.tree import Tree
 from mechrl.engine.masks import Enlarged
-from mechrl.saliency.fields import Grid, cell_centres
-from mechrl.saliency.filters import filtered, interpolation
-from mechrl.saliency.gradients import real_gradients
+from mechrl.saliency.fields import Field, Grid, fields_of, laying
+from mechrl.saliency.filters import filtered
+from mechrl.saliency.gradients import is_connected, real_gradients
 from mechrl.saliency.masking import Masker
 from mechrl.saliency.question import Question
 from mechrl.saliency.result import Saliency
@@ -38,11 +38,9 @@ def grad_cam(
     It assumes that a channel means the same everywhere. A policy that flattens its last map, as most
     Atari networks do, may read the same channel as "up" in one place and "down" in another.
 
-    Args:
-        site: A feature map. The default is the last.
-        signed: Keep the negative part too.
-        stretch: Stretch the map over the picture, as the paper does. By default each cell is put
-            at the centre of its receptive field.
+    `site` is a feature map, by default the last between the picture and the target. `signed` keeps
+    the negative part too. Each cell is drawn at the centre of its receptive field, unless `stretch`
+    stretches the map over the picture, as the paper does. `part` and `axes` are as in `occlusion`.
     """
     layer = _Layer(Masker(Question(agent, obs, state, target), part, 0, axes), site, stretch)
     return layer.result("grad_cam", layer.gradients.mean((2, 3)), signed=signed, baseline=None)
@@ -61,7 +59,8 @@ def grad_cam_plus_plus(
 ) -> Saliency:
     """Grad-CAM with weights from the positive gradients alone (Chattopadhay et al. 2018).
 
-    This is the paper's closed form for the exponential of the target, without that factor.
+    This is the paper's closed form for the exponential of the target, without that factor. The
+    options and the blind spot are `grad_cam`'s.
     """
     layer = _Layer(Masker(Question(agent, obs, state, target), part, 0, axes), site, stretch)
     rising = layer.gradients.relu()
@@ -86,8 +85,8 @@ def score_cam(
     """Each channel times the target's gain from showing only what it lights up (Wang et al. 2020).
 
     The gain is over the fill alone. It needs no gradient. The gains are not put through a softmax,
-    which would make them all alike for a target on a small scale, such as a value. The default
-    fill is "background" for pixels, and otherwise zero.
+    which would make them all alike for a target on a small scale, such as a value. It is as coarse as
+    the layer. `fill` is as in `occlusion`, and the other options are `grad_cam`'s.
     """
     masker = Masker(Question(agent, obs, state, target), part, fill, axes)
     masker.require_picture("Score-CAM")
@@ -106,8 +105,8 @@ class _Layer:
     def __init__(
         self, masker: Masker, site: str | None, stretch: bool, gradients: bool = True
     ) -> None:
-        self.masker, self.site = masker, _feature_map(masker, site)
-        centres = None if stretch else cell_centres(masker, self.site)
+        self.masker, (self.site, field) = masker, _feature_map(masker, site)
+        centres = None if stretch else field.centres
         self.is_stretched, self.is_swapped = centres is None, bool(centres and centres[2])
         if gradients:
             both = real_gradients(masker.question, self.site)
@@ -119,8 +118,7 @@ class _Layer:
         if centres is not None:
             grids = [centres[1], centres[0]] if self.is_swapped else [centres[0], centres[1]]
         self.down, self.across = (
-            interpolation((torch.arange(pixels) - grid.first) / grid.spacing, cells)
-            for (pixels, cells), grid in zip(sizes, grids, strict=True)
+            laying(grid, *size) for size, grid in zip(sizes, grids, strict=True)
         )
 
     def result(
@@ -138,7 +136,24 @@ class _Layer:
         return maps.mT if self.is_swapped else maps
 
 
-def _feature_map(masker: Masker, site: str | None) -> str:
+def _feature_map(masker: Masker, site: str | None) -> tuple[str, Field]:
+    question = masker.question
+    fields = fields_of(masker, _candidates(masker, site))
+    if not fields:
+        raise NotApplicableError(
+            f"{repr(site) if site else 'Each feature map'} is computed without {masker.name}. Name "
+            "the picture that the network convolves with part=, or use occlusion."
+        )
+    *_, last = fields
+    if sites_read_by(question.target) or sum(field.is_end for field in fields.values()) > 1:
+        # The last map may be a critic's own, or come after the unit that is the target.
+        blanks = {name: torch.zeros(1, *question.agent.sites[name]) for name in reversed(fields)}
+        device = question.agent.device
+        last = next((n for n, x in blanks.items() if is_connected(question, n, x.to(device))), last)
+    return last, fields[last]
+
+
+def _candidates(masker: Masker, site: str | None) -> list[str]:
     sites = masker.question.agent.sites
     infos = [sites.info(name) for name in sites]
     maps = [x for x in infos if len(x.shape) == 3 and x.kind != "input" and max(x.shape[1:]) > 1]
@@ -152,7 +167,7 @@ def _feature_map(masker: Masker, site: str | None) -> str:
                 f"{site!r} has shape {tuple(sites[site])}, and a feature map has channels, a height "
                 "and a width."
             )
-        return sites.info(site).name
+        return [sites.info(site).name]
     widths = {info.shape[0] for info in maps if info.kind == "Conv2d"}
     names = [
         x.name for x in maps if x.shape[0] in widths and not x.name.endswith(("pattern", "scores"))
@@ -162,4 +177,4 @@ def _feature_map(masker: Masker, site: str | None) -> str:
             "Class activation maps need a Conv2d layer over the present observation, and this agent "
             "has none. Name a feature map with site=, or use occlusion."
         )
-    return names[-1]
+    return names

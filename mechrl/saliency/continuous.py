@@ -59,19 +59,21 @@ def _outputs(question: Question, name: str, values: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _takes_fractions(question: Question, name: str) -> bool | None:
-    """False if the outputs jump from one whole number to the next; None if they do not move."""
+    """False if the outputs jump from one whole number to the next; None if these rows cannot tell."""
     leaf, outputs = question.leaves[name], partial(_outputs, question, name)
     floor = as_float(leaf).floor()
+    if (floor < leaf).any():
+        return True
     whole = floor - (floor > 0).to(floor)  # A code that is too high would end a GPU's session.
     try:
+        if not (usual := outputs(leaf)).isfinite().all():
+            return None
         # A network may scale its input only if that has an integer type.
-        if not torch.allclose(outputs(as_float(leaf)), outputs(leaf), rtol=1e-3, atol=1e-4):
+        if not torch.allclose(outputs(as_float(leaf)), usual, rtol=1e-3, atol=1e-4):
             return False
         low, *between, high = (outputs(whole + share) for share in (0, 0.25, 0.75, 1))
     except (RuntimeError, IndexError, TypeError):  # It is an index.
         return False
-    if not torch.equal(floor, as_float(leaf)):
-        return True
     if any(not torch.equal(x, low) and not torch.equal(x, high) for x in between):
         return True
     return None if torch.equal(low, high) else False

@@ -4,17 +4,21 @@ Unpadded convolutions leave a margin that no cell is centred on. A map that is s
 ignores that, and on the Atari network it is off by 12 of 84 pixels at the edges.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
+import torch
+from jaxtyping import Float
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
 from mechrl.core import tree
 from mechrl.core.network import Network
 from mechrl.engine.capture import capture
-from mechrl.engine.graph import Node
+from mechrl.engine.graph import Graph, Node
+from mechrl.engine.kernels import Convolution, pair
+from mechrl.saliency.filters import interpolation
 from mechrl.saliency.masking import Masker
 
 
@@ -30,28 +34,56 @@ class Grid(NamedTuple):
 
 Centres: TypeAlias = tuple[Grid, Grid, bool] | None
 
-_KNOWN: WeakKeyDictionary[Network, dict[Any, Centres]] = WeakKeyDictionary()
 
+class Field(NamedTuple):
+    """How a feature map lies on the picture that it is computed from.
 
-def cell_centres(masker: Masker, site: str) -> Centres:
-    """The grids of a site's lines and columns, and whether the network swaps those two axes.
-
-    None where anything but convolution and pooling has changed the picture's size.
+    `centres` has the grids of its lines and columns, and whether the network swaps those two axes.
+    It is None where anything but convolution and pooling has changed the picture's size. A map
+    `is_end` unless it leads to a later one.
     """
+
+    centres: Centres
+    is_end: bool
+
+
+_KNOWN: WeakKeyDictionary[Network, dict[Any, dict[str, Field]]] = WeakKeyDictionary()
+
+
+def fields_of(masker: Masker, maps: Sequence[str]) -> dict[str, Field]:
+    """Those of the feature maps that the picture leads to, or may where there is no graph."""
     known = _KNOWN.setdefault(masker.question.agent.network, {})
-    key = (site, masker.name, masker.axes)
+    key = (*maps, masker.name, masker.axes)
     if key not in known:
-        known[key] = _trace(masker, site)
+        known[key] = _find(masker, maps)
     return known[key]
 
 
-def _trace(masker: Masker, site: str) -> Centres:
+@lru_cache(maxsize=32)
+def laying(grid: Grid, pixels: int, cells: int) -> Float[Tensor, "pixel cell"]:
+    """The matrix that spreads a map's cells over the picture, along one axis."""
+    with torch.inference_mode(False):
+        return interpolation((torch.arange(pixels) - grid.first) / grid.spacing, cells)
+
+
+def _find(masker: Masker, maps: Sequence[str]) -> dict[str, Field]:
     question = masker.question
-    graph = capture(question.agent.network, question.inputs, [site])
-    if graph is None or masker.axes is None:
-        return None
-    leaf = list(tree.named_leaves("obs", question.inputs.obs)).index(masker.name)
-    from_picture, index = graph.downstream(leaf), graph.sites[site]
+    if (graph := capture(question.agent.network, question.inputs, maps)) is None:
+        return dict.fromkeys(maps, Field(None, True))
+    leaf = list(question.obs_parts).index(masker.name)
+    nodes = {name: graph.sites[name] for name in maps}
+    return {
+        name: Field(
+            _centres(graph, leaf, node, masker.axes or ()),
+            graph.downstream(node) & {*nodes.values()} == {node},
+        )
+        for name, node in nodes.items()
+        if node in graph.downstream(leaf)
+    }
+
+
+def _centres(graph: Graph, leaf: int, index: int, picture: Sequence[int]) -> Centres:
+    from_picture = graph.downstream(leaf)
     grids, axes = [Grid(0, 1), Grid(0, 1)], [2, 3]
     while index != leaf:
         node = graph.nodes[index]
@@ -67,7 +99,7 @@ def _trace(masker: Masker, site: str) -> Centres:
             before.shape[axis] != node.layout.shape[axis] for axis in axes
         ):
             return None
-    wanted = [axis + 1 for axis in masker.axes]
+    wanted = [axis + 1 for axis in picture]
     return (grids[0], grids[1], axes != wanted) if sorted(axes) == sorted(wanted) else None
 
 
@@ -81,21 +113,16 @@ def _order(node: Node, rank: int) -> list[int]:
 def _grids(kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[Grid]:
     if padding == "same":
         return [Grid(0, 1), Grid(0, 1)]
-    pairs = map(_pair, (kernel, stride or kernel, 0 if padding == "valid" else padding, dilation))
+    pairs = map(pair, (kernel, stride or kernel, 0 if padding == "valid" else padding, dilation))
     return [
         Grid(gap * (size - 1) / 2 - pad, step) for size, step, pad, gap in zip(*pairs, strict=True)
     ]
 
 
-def _convolution(
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> list[Grid]:
-    return _grids(weight.shape[2:], stride, padding, dilation) if isinstance(weight, Tensor) else []
+def _convolution(*args: Any, **kwargs: Any) -> list[Grid]:
+    conv = Convolution(*args, **kwargs)
+    is_fixed = isinstance(conv.weight, Tensor)
+    return _grids(conv.kernel, conv.stride, conv.padding, conv.dilation) if is_fixed else []
 
 
 def _pool(kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any) -> list[Grid]:

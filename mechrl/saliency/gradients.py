@@ -12,12 +12,12 @@ from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_memory, require_positive
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.engine.gradients import value_and_gradient
+from mechrl.engine.gradients import require_no_effect, value_and_gradient
 from mechrl.engine.paths import gradient_over_samples, mean_gradient_on_graph
 from mechrl.engine.variants import Block
 from mechrl.saliency.continuous import continuous_parts
 from mechrl.saliency.masking import Masker
-from mechrl.saliency.question import Points, Question, as_float, require_room
+from mechrl.saliency.question import Points, Question, as_float, described, require_room
 from mechrl.saliency.result import Saliency
 
 LATER_SITE = "Pass site= to attribute at a later site, or use occlusion."
@@ -36,7 +36,8 @@ def gradient(
 ) -> Saliency:
     """The target's gradient (Simonyan et al. 2014), per unit of the observation as it is given.
 
-    `site` attributes to a hidden site, as for an observation of codes, which has no gradient.
+    `site` attributes to a hidden site, as for an observation of codes, which has no gradient. It is
+    blind to whatever has saturated, and lights up empty space in which something would matter.
     """
     question = Question(agent, obs, state, target)
     _, found = real_gradients(question, site)
@@ -51,7 +52,10 @@ def input_x_gradient(
     state: Tree = None,
     site: str | None = None,
 ) -> Saliency:
-    """Each entry times its gradient (Shrikumar et al. 2016): to first order, the cost of zeroing it."""
+    """Each entry times its gradient (Shrikumar et al. 2016): to first order, the cost of zeroing it.
+
+    `site` is as in `gradient`. An entry of zero gets nothing, however much it matters.
+    """
     question = Question(agent, obs, state, target)
     real, gradients = real_gradients(question, site)
     found = {name: x * real[name] for name, x in gradients.items()}
@@ -72,14 +76,13 @@ def integrated_gradients(
 ) -> Saliency:
     """Split the target's change from a baseline among the entries (Sundararajan et al. 2017).
 
-    An entry that equals its baseline gets nothing, however much it matters.
+    An entry that equals its baseline gets nothing, however much it matters. `baseline` is a number,
+    one observation, one for each row, "background", "blur" or "mean". At a hidden `site`, the path
+    starts from its value on the baseline. Memory is held as it is, unless `state_baseline` gives
+    "initial" or a state to explain it from.
 
-    Args:
-        site: A hidden site, whose path starts at its value on the baseline.
-        baseline: A number, one observation, one for each row, "background", "blur" or "mean".
-        state_baseline: "initial" or a state, to explain memory too. Otherwise it is held as it is.
-        steps: Points of the midpoint rule. The default is 50, and up to 800 in rows whose sum is
-            off. `.checks` then has each row's number.
+    `steps` counts the points of the midpoint rule. The default is 50, and up to 800 in rows whose
+    sum is off, and `.checks` then has each row's number.
     """
     require_positive(steps=steps)
     question = Question(agent, obs, state, target)
@@ -91,7 +94,7 @@ def integrated_gradients(
         _integrate(question, block, tree.take(start, block.rows), tree.take(end, block.rows), steps)
         for block in variants.blocks()
     ]
-    found, explained, used = _joined(blocks)
+    found, question.value, explained, used = _joined(blocks)
     _require_connected(question, end, found)
     result = question.result(
         "integrated_gradients", found, baseline=baseline, explained=explained, steps=steps
@@ -101,8 +104,8 @@ def integrated_gradients(
 
 def _integrate(
     question: Question, block: Block, start: Points, end: Points, steps: int | None
-) -> tuple[Points, Tensor, Tensor]:
-    """A block's shares, the change that they explain, and the steps that they took."""
+) -> tuple[Points, Tensor, Tensor, Tensor]:
+    """A block's shares, its target, the change that they explain, and the steps that they took."""
 
     def shares(block: Block, start: Points, end: Points, steps: int) -> Points:
         mean = mean_gradient_on_graph(block, question.at, start, end, steps, question.at_once)
@@ -110,7 +113,7 @@ def _integrate(
 
     rows = question.rows[block.rows]
     with torch.no_grad():
-        explained = question.value[rows] - question.at(start, rows)
+        explained = block.before - question.at(start, rows)
     first, *more = STEPS if steps is None else [steps]
     found, used = shares(block, start, end, first), torch.full_like(rows, first)
     for count in more:
@@ -121,7 +124,7 @@ def _integrate(
         used[off] = count
         for name, values in finer.items():
             found[name][off] = values
-    return found, explained, used
+    return found, block.before, explained, used
 
 
 def _is_off(found: Points, explained: Tensor, value: Tensor) -> Tensor:
@@ -145,12 +148,9 @@ def smoothgrad(
 ) -> Saliency:
     """The mean gradient under Gaussian noise (Smilkov et al. 2017). The state is held as it is.
 
-    All rows meet the same draws, so a row's map does not depend on the others.
-
-    Args:
-        noise: The standard deviation, as a share of the range of each row's entries.
-        std: The standard deviation itself: a number, or one for each entry of an observation. Use
-            it for a vector whose entries have different units.
+    `noise` is the standard deviation as a share of the range of each row's entries. For a vector
+    whose entries have different units, give `std` itself: a number, or one for each entry. All rows
+    meet the same draws, so a row's map does not depend on the others. Noise can drown a small object.
     """
     require_positive(samples=samples)
     if not 0 <= noise < torch.inf or (std is not None and site is not None):
@@ -158,9 +158,8 @@ def smoothgrad(
     question = Question(agent, obs, state, target)
     real = real_points(question, site)
     real = {name: x for name, x in real.items() if name in question.obs_parts or site}
-    require_memory(
-        4 * samples * sum(x[0].numel() for x in real.values()), "Noise", "Lower samples=."
-    )
+    size = 4 * samples * sum(x[0].numel() for x in real.values())
+    require_memory(size, "Noise", "Lower samples=.")
     generator, draws, spreads = torch.Generator().manual_seed(seed), {}, {}
     for name, values in real.items():
         draws[name] = torch.randn(samples, *values.shape[1:], generator=generator).to(values)
@@ -174,9 +173,7 @@ def smoothgrad(
 
     found = gradient_over_samples(question.at, noisy, real, samples, question.at_once)
     _require_connected(question, real, found)
-    amount = (
-        {"noise": noise} if std is None else {"std": std if isinstance(std, float) else "given"}
-    )
+    amount = {"noise": noise} if std is None else {"std": described(std)}
     return question.result(
         "smoothgrad", found, channels="length", samples=samples, seed=seed, **amount
     )
@@ -241,22 +238,17 @@ def _require_connected(question: Question, real: Points, found: Points) -> None:
             require_connected(question, name, real[name][:1])
 
 
+def is_connected(question: Question, name: str, first_row: Tensor) -> bool:
+    """Whether the target has a gradient at a site, be it zero."""
+    target = partial(question.at, rows=question.rows[:1])
+    return value_and_gradient(target, {name: first_row})[1][name] is not None
+
+
 def require_connected(question: Question, name: str, first_row: Tensor) -> None:
     """A gradient of zero is an answer only if the target does not get there some other way."""
-
-    def target(values: Tensor) -> Tensor:
-        return question.at({name: values}, question.rows[:1])
-
-    value, gradients = value_and_gradient(target, first_row)
-    if gradients is not None:
-        return
-    jolt = torch.randn(first_row.shape, generator=torch.Generator().manual_seed(0)).to(first_row)
-    moved = (first_row + size * jolt * (1 + first_row.abs().max()) for size in (10, -10))
-    if not all(torch.allclose(target(each), value, atol=1e-5) for each in moved):
-        raise NotApplicableError(
-            f"The target depends on {name!r}, but no gradient gets there. Something on the way is an "
-            "argmax, runs under no_grad, or leaves torch. Use occlusion."
-        )
+    if not is_connected(question, name, first_row):
+        target = partial(question.at, rows=question.rows[:1])
+        require_no_effect(target, name, first_row, "Use occlusion.")
 
 
 def _starts(question: Question, end: Points, baseline: Any, state_baseline: Tree) -> Points:
@@ -267,11 +259,8 @@ def _starts(question: Question, end: Points, baseline: Any, state_baseline: Tree
 
     def in_own_type(name: str, leaf: Tensor) -> Tensor:
         values = blank(name)
-        return (
-            values.to(leaf.dtype)
-            if torch.equal(values.to(leaf.dtype).to(values), values)
-            else values
-        )
+        cast = values.to(leaf.dtype)
+        return cast if torch.equal(cast.to(values), values) else values
 
     if not end.keys() <= question.leaves.keys():
         if state_baseline is not None:

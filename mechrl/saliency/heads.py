@@ -19,9 +19,9 @@ def actor_and_critic(
     """A method's result for its default target, as "actor", and for the value, as "critic".
 
     An agent without a value or Q-values has no critic, and neither has SARFA. The default method is
-    `usual_method`'s. Blur gets both from the same passes.
+    `usual_method`'s, and `options` go to it. Blur gets both from the same passes.
     """
-    method = method or usual_method(agent, obs, state)
+    method = method or usual_method(agent, obs, state=state)
     if method not in METHODS:
         raise UnknownNameError("method", method, METHODS)
     if "target" in options:
@@ -39,7 +39,7 @@ def actor_and_critic(
     return dict(zip(("actor", "critic"), found, strict=False))
 
 
-def usual_method(agent: Agent, obs: Any, state: Tree = None) -> str:
+def usual_method(agent: Agent, obs: Any, *, state: Tree = None) -> str:
     """Blur for a picture of pixels, and occlusion for a vector, a small grid or codes."""
     is_pixels = Masker(Question(agent, obs, state, targets.chosen_action)).is_pixels
     return "blur" if is_pixels else "occlusion"

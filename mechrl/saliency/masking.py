@@ -14,7 +14,7 @@ from mechrl.engine.masking import Canvas, masked_effects
 from mechrl.engine.masks import Drawn, Masks
 from mechrl.saliency.continuous import takes_fractions
 from mechrl.saliency.filters import filtered, gaussian
-from mechrl.saliency.question import Question, as_float
+from mechrl.saliency.question import Question, as_float, described
 from mechrl.saliency.result import Saliency
 
 FILLS = ("background", "blur", "mean")
@@ -25,12 +25,10 @@ BLUR_PER_RADIUS, RADII_PER_SIDE = 0.6, 16
 class Masker:
     """Masks one part of a question's observations.
 
-    Args:
-        part: A part of a dictionary. The default is the largest.
-        fill: What shows under a mask: a number, one observation or one for each row; "background",
-            each picture plane's median; "blur"; or "mean", the mean of these observations.
-            None is `for_pixels` on a picture of pixels, and zero on a vector or a grid of tiles.
-        axes: The axes of a row that run down and across its picture.
+    `part` is a part of a dictionary, by default the largest, and `axes` run down and across its
+    picture. `fill` shows under a mask: a number, one observation or one for each row; "background",
+    each picture plane's median; "blur"; or "mean", the mean of these observations. None is
+    `for_pixels` on a picture of pixels, and zero on a vector or a grid of tiles.
     """
 
     def __init__(
@@ -50,12 +48,17 @@ class Masker:
         self.is_pixels = min(self.size) >= FEW_CELLS and not self.is_codes
         if fill is None:
             fill = for_pixels if self.is_pixels else 0.0
-        self.fill_name = fill if isinstance(fill, str | int | float) else "given"
+        self.fill_name = described(fill)
         self.fill = self._filler(fill)
 
     @property
     def usual_radius(self) -> int:
         return max(round(min(self.size) / RADII_PER_SIDE), 1)
+
+    @property
+    def canvas(self) -> Canvas:
+        whole = self.is_codes and not self.leaf.is_floating_point()
+        return Canvas(self.name, self.axes, self.fill, whole)
 
     def require_picture(self, method: str) -> None:
         """Refuse a method that blends neighbouring entries where that means nothing."""
@@ -82,13 +85,10 @@ class Masker:
         """`effects` for several targets from the same passes. Only the first may read a site."""
         if isinstance(masks, Tensor):
             masks = self._drawn(masks)
-        variants, measures = (
-            self.question.variants([self.name], targets[0]),
-            list(map(checked, targets)),
-        )
+        variants = self.question.variants([self.name], targets[0])
+        measures = list(map(checked, targets))
         variants.measure = lambda *seen: torch.stack([each(*seen) for each in measures], dim=1)
-        whole = self.is_codes and not self.leaf.is_floating_point()
-        return masked_effects(variants, Canvas(self.name, self.axes, self.fill, whole), masks)
+        return masked_effects(variants, self.canvas, masks)
 
     def like_obs(self, maps: Float[Tensor, "batch y x"]) -> Float[Tensor, "batch *obs"]:
         return spread(maps.cpu(), self.leaf.shape[1:], self.axes)

@@ -172,7 +172,7 @@ class Question:
         channels: Literal["sum", "same", "length"] = "sum",
         **settings: Any,
     ) -> Saliency:
-        """Attributions by site as a result: to parts of the input, or to one hidden site.
+        """Attributions by site as a result: to the observation and the state, or to one other site.
 
         `baseline` is a number or a few words. `channels` says how a map combines them.
         """
@@ -184,17 +184,17 @@ class Question:
             name: values.detach().to("cpu", torch.promote_types(values.dtype, torch.float))
             for name, values in found.items()
         }
-        site = next((name for name in found if name not in self.leaves), None)
+        site = None if found.keys() & self.obs_parts.keys() else next(iter(found))
         values, state = (
             tree.map_named(lambda name, _: found.get(name), root, getattr(self.inputs, root))
             for root in ("obs", "state")
         )
-        is_named = baseline is None or isinstance(baseline, str | int | float)
+        has_state = site is None and bool(tree.leaves(state))
         about: dict[str, Any] = {
             "agent": self.agent.name,
             "method": method,
             "target": self.target_name,
-            "baseline": baseline if is_named else "given",
+            "baseline": described(baseline),
             "site": site,
             "channels": channels,
             "env": self._env_name,
@@ -205,7 +205,7 @@ class Question:
             and not self.agent.sites.info(site).channel_axis
         ):
             about["axes"] = {site: (1, 2)}
-        rest = (self.inputs.obs, self.value, explained, state if tree.leaves(state) else None)
+        rest = (self.inputs.obs, self.value, explained, state if has_state else None)
         return Saliency(
             values if site is None else found[site],
             *tree.map_leaves(lambda x: x.detach().cpu(), (*rest, self.episode, self.inputs.step)),
@@ -225,6 +225,11 @@ class _Unchanged(Context):
 def require_room(size: int, job: str) -> None:
     if size > SURELY_FITS:
         require_memory(size, job, "Explain fewer rows at a time, as in rollout[:1000].")
+
+
+def described(option: Any) -> Any:
+    """An option as the settings hold it: a number or a few words."""
+    return option if isinstance(option, str | int | float | None) else "given"
 
 
 def as_float(values: Tensor) -> Tensor:

@@ -28,18 +28,14 @@ if TYPE_CHECKING:
 class Saliency(Result):
     """How much each entry of each observation matters to a target.
 
-    `settings` names the method, the target and the baseline.
+    `values` is like the observations `obs`, or like the site where one was asked for. A part of a
+    dictionary that the method left out, such as a categorical one, is None. `state` is the
+    attribution to the recurrent state, where the method gives one. `settings` names the method, the
+    target and the baseline.
 
-    Attributes:
-        values: Like the observations, or like the site where one was asked for. A part of a
-            dictionary that the method left out, such as a categorical one, is None.
-        obs: The observations.
-        target: The target in each row.
-        explained: What each row's attributions should add up to, where the method claims that.
-        state: The attribution to the recurrent state, where the method gives one.
-        objects: Each object's score, from object masking.
-        checks: What else the method measured in each row, such as the target under a learned mask.
-        screens: The rendered pictures that `plot` draws on, once `over` has added them.
+    For each row, `target` is the target, `explained` what the attributions should add up to where
+    the method claims that, `objects` the scores from object masking, and `checks` whatever else the
+    method measured. `screens` are the pictures that `plot` draws on, once `over` has added them.
     """
 
     values: Tree

@@ -24,6 +24,7 @@ from mechrl.counterfactuals import (
 )
 from mechrl.zoo import maze
 from tests.rollouts.test_games import see_breakout, see_pong
+from tests.support.lamps import Lamps
 
 SEE = {"Pong": see_pong, "Breakout": see_breakout}
 
@@ -211,3 +212,13 @@ def test_a_variant_repeats_its_change_and_sets_a_games_switches():
         variant(agent, mode=7)()
     with pytest.raises(UndoneError):
         mechrl.evaluate(agent, variant(agent, change=atari.set_ram({51: 20})), 1, envs=1)
+
+
+def test_a_sum_whose_second_change_is_refused_leaves_the_game_as_it_was():
+    env = Lamps()
+    obs, _ = env.reset(seed=0)
+
+    with pytest.raises(NotApplicableError, match="Off the board"):
+        (grid.move("coin") + grid.move("lamp", by=(20, 0)))(env)
+
+    assert_array_equal(env.observe(), obs)

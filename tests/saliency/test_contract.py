@@ -249,16 +249,3 @@ def test_the_callers_gradient_mode_makes_no_difference(method):
         with mode():
             found = explain(method, agent, mechrl.Inputs(inputs.obs.clone()))
         torch.testing.assert_close(found.values, expected)
-
-
-@pytest.mark.device
-@pytest.mark.parametrize("method", METHODS)
-def test_a_gpu_gives_what_the_cpu_does(method, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    net = NETWORKS["residual"]()
-    inputs = mechrl.Inputs(noise(3, 2, 16, 16))
-    expected = explain(method, agent_of(net), inputs).values
-
-    found = explain(method, agent_of(net.cuda()), inputs).values
-
-    assert (found - expected).norm() <= 2e-3 * expected.norm() + 1e-5

@@ -8,7 +8,7 @@ from torch import nn
 import mechrl
 from mechrl import targets
 from mechrl.core.errors import NotApplicableError
-from mechrl.engine import paths
+from mechrl.engine import kinks, paths
 from mechrl.engine.gradients import value_and_gradient
 from mechrl.saliency.gradients import gradient, input_x_gradient, integrated_gradients, smoothgrad
 from mechrl.saliency.question import Question
@@ -156,6 +156,39 @@ def test_the_faster_gradient_of_a_strided_convolution_is_torchs(kernel, stride, 
         return conv(x).view(2, -1).sin().sum(1)
 
     torch.testing.assert_close(value_and_gradient(fn, x)[1], torch.autograd.grad(fn(x).sum(), x)[0])
+
+
+@given(
+    kernel=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    stride=st.integers(1, 3),
+    padding=st.integers(0, 2),
+    steps=st.sampled_from([12, 50, 131]),
+)
+def test_a_path_through_a_relus_kinks_is_captums(kernel, stride, padding, steps):
+    torch.manual_seed(0)
+    body = nn.Sequential(nn.Conv2d(2, 3, 2), nn.ReLU(), nn.Conv2d(3, 4, kernel, stride, padding))
+    obs, start = noise(3, 2, 7, 9).double(), noise(3, 2, 7, 9, seed=1).double()
+    head = nn.Linear(body.double()(obs)[0].numel(), 2).double()
+    net, along = (
+        nn.Sequential(body, nn.Tanh(), nn.Flatten(), head),
+        kinks.RectifiedConvolution.along,
+    )
+    agent, points = mechrl.wrap(net, obs), []
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            kinks.RectifiedConvolution,
+            "along",
+            lambda *args: points.append(len(args[1]) * len(args[3])) or along(*args),
+        )
+        found = integrated_gradients(
+            agent, obs, target=lambda out: out.logits[:, 0], baseline=start, steps=steps
+        )
+
+    peer = attr.IntegratedGradients(net)
+    expected = peer.attribute(obs, start, 0, method="riemann_middle", n_steps=steps)
+    assert_agrees(found.values, expected, 1e-5)
+    assert sum(points) >= 3 * steps
 
 
 def test_a_named_baseline_is_the_same_as_a_fill():

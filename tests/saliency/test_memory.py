@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import typer
+from mechrl.report.memory import horizon
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -15,7 +16,6 @@ from typer.testing import CliRunner
 import mechrl
 from mechrl.cli.memory import memory
 from mechrl.core.errors import NotApplicableError
-from mechrl.report.memory import horizon
 from mechrl.report.study import Budget, Study
 from mechrl.saliency.memory import attention_rollout, drop_frames, gate_analysis, state_gradients
 from tests.support.dt import load_dt
@@ -207,6 +207,7 @@ def test_a_stack_of_frames_is_recognised_either_way_round(newest_last):
         assert method(agent, rollout).curve.tolist() == [0, 0, 1]
     assert drop_frames(agent, rollout).strongest_step[:5].tolist() == [0, 0, 0, 1, 2]
     assert drop_frames(agent, rollout, lags=1).older == 1
+    assert not state_gradients(agent, rollout, lags=1).values.any()
 
 
 @pytest.mark.parametrize("kind", RECURRENT)

@@ -152,7 +152,7 @@ def test_a_movie_shows_the_recorded_episodes_maps_on_one_scale(tmp_path, monkeyp
     monkeypatch.setattr(movies, "STEPS_AT_ONCE", 16)
     agent, options = mechrl.load("pong"), {"stride": 12}
 
-    made = saliency.movie(agent, tmp_path / "pong.gif", steps=40, seed=3, options=options)
+    made = saliency.movie(agent, tmp_path / "pong.gif", max_steps=40, seed=3, options=options)
 
     rows = mechrl.record(agent, steps=40, max_steps=40, seed=3, sites=[])
     heads = saliency.actor_and_critic(agent, rows, **options)
@@ -170,7 +170,7 @@ def test_a_movie_shows_the_recorded_episodes_maps_on_one_scale(tmp_path, monkeyp
 def test_a_movie_of_a_recurrent_agent_on_vectors_as_an_mp4(tmp_path):
     agent = agent_of(NETWORKS["lstm"]())
 
-    made = saliency.movie(agent, tmp_path / "cart.mp4", "CartPole-v1", steps=6)
+    made = saliency.movie(agent, tmp_path / "cart.mp4", "CartPole-v1", max_steps=6)
 
     rows = mechrl.record(agent, "CartPole-v1", steps=6, max_steps=6, sites=[])
     expected = saliency.occlusion(agent, rows, target=targets.value).limits()[0]

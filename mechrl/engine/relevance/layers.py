@@ -18,12 +18,8 @@ Attention: TypeAlias = Literal["attnlrp", "cp-lrp"]
 class Rules:
     """How relevance passes through weights and attention.
 
-    Attributes:
-        rule: For layers with weights. "composite" is gamma in convolutions and epsilon elsewhere.
-        epsilon: Added to the size of each layer's outputs, which then keep less. 0 is LRP-0.
-        gamma: How much more a contribution counts if it has the sign of the sum.
-        attention: "cp-lrp" holds attention patterns fixed, and conserves relevance.
-        by_weight: Other rules for some weight tensors, by their `identity`.
+    The fields are the options of `saliency.lrp`. `by_weight` has other rules for some weight
+    tensors, by their `identity`.
     """
 
     rule: RuleName = "epsilon"

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from mechrl.engine.gradients import as_variable
+
 # Autograd makes these by itself, for a view whose base has been written to.
 _VIEW_NODES = (
     *("AsStrided", "View", "Slice", "Select", "Expand", "Squeeze", "Unsqueeze"),
@@ -44,7 +46,7 @@ class Lineage:
 
     def source(self, values: Tensor, kind: Kind) -> Tensor:
         """A leaf to take gradients at. The caller keeps it alive."""
-        leaf = (values.clone() if values.is_inference() else values.detach()).requires_grad_()
+        leaf = as_variable(values)
         self._sources[id(leaf)] = Label(kind)
         return leaf
 

@@ -15,6 +15,7 @@ from mechrl.core.errors import NotApplicableError
 from mechrl.core.step import tracking_gradients
 from mechrl.core.tree import Tree
 from mechrl.engine import kernels
+from mechrl.engine.backward import VIEWS
 from mechrl.engine.capture import METADATA, on_a_copy, tensors_in
 from mechrl.engine.relevance.layers import Rules
 from mechrl.engine.relevance.lineage import Kind
@@ -23,10 +24,7 @@ from mechrl.engine.relevance.rewrites import REWRITES
 
 _AUGMENTED = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "truediv", "pow")}
 # A convolution's result is channels-last, which `view` would refuse.
-_FASTER: dict[Any, Any] = {
-    Tensor.view: kernels.view,
-    Tensor.view_as: Tensor.reshape_as,
-}
+_FASTER = {view: kernels.FASTER[view] for view in VIEWS}
 
 
 class NoRuleError(NotApplicableError):
@@ -48,11 +46,9 @@ class NoRuleError(NotApplicableError):
 class Propagated:
     """Each row's `value` is its `relevance` in all, plus `leaked`, plus what constants absorbed.
 
-    Attributes:
-        relevance: Like the inputs.
-        multipliers: Like the offsets: relevance per unit of activation where they were added.
-        leaked: What softmaxes did not pass on.
-        weights_met: The `identity` of each weight tensor that a rule was applied to.
+    `relevance` is like the inputs, and `multipliers` like the offsets: relevance per unit of
+    activation where they were added. `leaked` is what softmaxes did not pass on. `weights_met` has
+    the `identity` of each weight tensor that a rule was applied to.
     """
 
     value: Float[Tensor, " batch"]
@@ -74,9 +70,8 @@ def propagate(
 
     Whatever else `fn` reads is a constant, like a weight or a bias.
 
-    Args:
-        offsets: Zeros that `fn(inputs, offsets)` adds to hidden tensors, to read relevance there.
-        box: The lowest and highest inputs, for the box rule in the layers that read them first.
+    `offsets` are zeros that `fn(inputs, offsets)` adds to hidden tensors, to read relevance there.
+    `box` is the lowest and highest inputs, for the box rule in the layers that read them first.
     """
     operations = Operations(rules or Rules())
     with torch.inference_mode(False), tracking_gradients():

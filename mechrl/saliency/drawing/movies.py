@@ -49,7 +49,7 @@ def movie(
     env: EnvSource = None,
     *,
     method: str | None = None,
-    steps: int = 1000,
+    max_steps: int = 1000,
     seed: int = 0,
     episode: int = 0,
     act: Act | None = None,
@@ -57,19 +57,19 @@ def movie(
     fps: float = 15,
     options: Mapping[str, Any] | None = None,
 ) -> Movie:
-    """Play one of `evaluate`'s episodes for at most `steps`, and write it as a .gif or an .mp4.
+    """Play one of `evaluate`'s episodes for at most `max_steps`, and write it as a .gif or an .mp4.
 
     Each panel has one scale for the whole episode. Frames wait for it in a temporary file, so memory
     does not grow with the movie. `options` go to the method, whose default is `usual_method`'s.
     """
-    require_positive(steps=steps, side=side)
+    require_positive(max_steps=max_steps, side=side)
     write = WRITERS.get(Path(path).suffix.lower())
     if write is None:
         raise ValueError(f"A movie is saved as {' or '.join(WRITERS)}, but the path is {path}.")
     if episode < 0 or not 1 <= fps <= 50:
         raise ValueError(f"Need episode >= 0 and fps from 1 to 50, but got {episode} and {fps}.")
     env = agent.env if env is None else env
-    play = partial(shots, agent, env, lambda _: True, side, seed, episode, steps, act)
+    play = partial(shots, agent, env, lambda _: True, side, seed, episode, max_steps, act)
     options = dict(options or {})
     if method == "object_masking" and "objects" not in options:
         raise NotApplicableError(

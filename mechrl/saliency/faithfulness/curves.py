@@ -17,7 +17,6 @@ from mechrl.core.output import Output
 from mechrl.core.result import Result
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.engine.masking import Canvas
 from mechrl.engine.nested import Nested, nested_targets
 from mechrl.saliency.faithfulness.maps import (
     Maps,
@@ -114,13 +113,12 @@ def deletion(
 
     A location is a pixel in all channels and stacked frames, or an entry of a vector.
 
-    Args:
-        saliency: A `Saliency` of these rows, or their maps.
-        fill: As in `occlusion`. The default is the background of pixels, zero in a grid, and the
-            mean of these vectors.
-        spacing: "log" puts most points among the first locations, as a ball of a few pixels needs.
-            "even" gives the area that papers on photographs report.
-        control: Also delete in a random order.
+    `saliency` is a `Saliency` of these rows, or their maps. `fill` is as in `occlusion`, but a
+    vector's default is the mean of these rows. Scores favour a method that uses the same fill.
+
+    With `spacing="log"` most of the `steps` fall among the first locations, as a ball of a few
+    pixels needs; "even" gives the area that papers on photographs report. `control` also deletes in
+    a random order.
     """
     question = Question(agent, obs, state, target)
     return _curves("deletion", question, saliency, fill, steps, spacing, control, seed)
@@ -162,7 +160,7 @@ def _curves(
     settings = {
         "agent": question.agent.name,
         "method": getattr(saliency, "settings", {}).get("method", "given"),
-        "target": getattr(question.target, "__name__", "custom"),
+        "target": question.target_name,
         "fill": masker.fill_name,
     }
     settings |= {"kind": kind, "spacing": spacing, "seed": seed}
@@ -187,9 +185,7 @@ def trace(
     deletes, steps = kind == "deletion", len(counts) - 1
     stages = torch.from_numpy(_stages(order_keys(maps, rng), counts.numpy())).view(maps.shape)
     masks = Nested((stages if deletes else steps - 1 - stages).to(masker.leaf.device), steps)
-    whole = masker.is_codes and not masker.leaf.is_floating_point()
-    canvas = Canvas(masker.name, masker.axes, masker.fill, whole)
-    before, after = nested_targets(masker.question.variants([masker.name]), canvas, masks)
+    before, after = nested_targets(masker.question.variants([masker.name]), masker.canvas, masks)
     values = torch.cat([before[:, None], after], dim=1).cpu()
     return values if deletes else values.flip(1)
 

@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from mechrl.core import targets, tree
 from mechrl.core.agent import Agent
-from mechrl.core.errors import UnknownNameError
+from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import as_tensor
 from mechrl.core.intervals import Estimate, grouped_mean
-from mechrl.core.layout import as_planes
+from mechrl.core.layout import as_planes, part_named
 from mechrl.core.tree import Tree
 from mechrl.saliency.boxes import Boxes
 from mechrl.saliency.masking import Masker
@@ -57,10 +57,24 @@ def resolved(method: Method) -> Callable[..., Any]:
     return method
 
 
-def explain(method: Method, agent: Agent, obs: Any, boxes: Boxes | None = None) -> Maps:
-    """A method's maps. One that works by object gets `boxes`, unless it was given its own."""
+def run_method(method: Method, agent: Agent, obs: Any, boxes: Boxes | None = None) -> Any:
+    """A method that works by object gets `boxes`, unless it was given its own."""
     options = {"objects": boxes} if boxes and wants_boxes(method) else {}
-    return maps_of(resolved(method)(agent, obs, **options))
+    return resolved(method)(agent, obs, **options)
+
+
+def explain(method: Method, agent: Agent, obs: Any, boxes: Boxes | None = None) -> Maps:
+    """A method's maps of the observation's largest part, to which masks and boxes refer."""
+    found = run_method(method, agent, obs, boxes)
+    maps = maps_of(found)
+    if isinstance(found, Saliency):
+        largest = part_named(None, tree.named_leaves("obs", found.obs))
+        if largest not in found.parts:
+            raise NotApplicableError(
+                f"{method_name(method)} explains {found.part()}, and this scores maps of the largest "
+                f"part, {largest}. For another part, use deletion and insertion."
+            )
+    return maps
 
 
 def wants_boxes(method: Method) -> bool:
@@ -71,7 +85,7 @@ def wants_boxes(method: Method) -> bool:
 def maps_of(saliency: Saliency | Any) -> Maps:
     """Maps in which more means more important. A gradient's sign says no such thing."""
     if isinstance(saliency, Saliency):
-        if not saliency.part().startswith("obs"):
+        if saliency.settings.get("site"):
             raise ValueError(f"Only a map of the observation has a score, not {saliency.part()!r}.")
         maps = saliency.maps()
         return maps.abs() if saliency.settings.get("channels") == "length" else maps

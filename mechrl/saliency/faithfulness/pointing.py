@@ -51,8 +51,7 @@ def pointing_game(saliency: Any, boxes: Any) -> Pointing:
     It scores agreement with what you think matters, which need not be what the agent uses. Tied
     peaks share the hit, so a flat map scores as chance does.
 
-    Args:
-        boxes: One box, one for each row, or several of those by name as from `object_boxes`.
+    `boxes` is one box, one for each row, or several of those by name as from `object_boxes`.
     """
     maps = maps_of(saliency).abs()
     inside = covered(boxes, maps).flatten(1)

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, UnknownNameError, require_positive
 from mechrl.core.intervals import Estimate
@@ -52,13 +53,11 @@ STEPS_RECORDED, LONGEST_EPISODE = 4000, 250
 class Ranking(Result):
     """Each method's scores in each set of states, row by row. "edges" is a control.
 
-    Attributes:
-        scores: By set of states and method: the gain over a random order in "deletion" and
-            "insertion", and where objects are known the "pointing" hit and its "chance".
-        similarity: How alike a method's maps stay when the weights are random.
-        seconds: The time for one map.
-        play: What masking each method's most salient locations costs, if that was asked for.
-        skipped: The methods that do not apply to this agent, and why.
+    `scores` has, by set of states and method, the gain over a random order in "deletion" and
+    "insertion", and where objects are known the "pointing" hit and its "chance". By method,
+    `similarity` is how alike its maps stay when the weights are random, `seconds` the time for one
+    map, and `play` what masking its most salient locations costs, if that was asked for. `skipped`
+    has the methods that do not apply to this agent, and why.
     """
 
     scores: Mapping[str, Mapping[str, Mapping[str, Float[Tensor, " row"]]]]
@@ -148,18 +147,22 @@ def benchmark(
     quick: bool = False,
     episodes: int = 0,
     fill: Any = None,
+    max_steps: int | None = 500,
     seed: int = 0,
+    act: Act | None = None,
+    envs: int | None = None,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> Ranking:
     """Rank saliency methods by how well their maps predict this agent's decisions, with their cost.
 
-    Args:
-        rollout: Steps of play in `env` to draw the rows from. By default some are recorded.
-        methods: Names or functions, or those by a name of your own. The default is all that apply.
-        shifted: More environments to score in, by name, as from `counterfactuals.variant`.
-        quick: Use fewer rows, and by default only the cheaper methods.
-        episodes: Also play this many episodes for each method with its most salient input masked.
-        fill: What deletion leaves behind, as in `deletion`.
+    `methods` are names or functions, or those by a name of your own; the default is all that apply.
+    They explain `rows` steps of `rollout`, which by default is recorded in `env`. `quick` uses fewer
+    rows, and by default only the cheaper methods. `shifted` has more environments to score in, by
+    name, as from `counterfactuals.variant`.
+
+    `fill` is as in `deletion`, and favours the methods that use the same one. With `episodes`, each
+    method also gets that many of `masked_play`, of at most `max_steps`.
     """
     require_positive(rows=rows, episodes=episodes or None)
     chosen, count = _chosen(methods, quick), rows or (QUICK_ROWS if quick else ROWS)
@@ -170,10 +173,14 @@ def benchmark(
     places = {USUAL: env, **(shifted or {})}
     scores: dict[str, dict[str, Any]] = {states: {} for states in places}
     episode, similarity, seconds, play, skipped = {}, {}, {}, {}, {}
+    recorded = partial(record, agent, steps=STEPS_RECORDED, sites=[], max_steps=LONGEST_EPISODE)
+    playing: dict[str, Any] = {"seed": seed, "act": act, "envs": envs, "progress": False}
+    masked = partial(masked_play, episodes=episodes, max_steps=max_steps, fill=fill, n_jobs=n_jobs)
     with progress_bar(len(places) * len(chosen), "method", "Ranking", progress) as bar:
         for states, place in places.items():
             given = rollout if states == USUAL else None
-            sample = _Sample(agent, place, given, count, fill, seed)
+            steps = recorded(place, **playing) if given is None else given
+            sample = _Sample(agent, place, steps, count, fill, seed)
             episode[states] = sample.rows.episode
             for name, method in chosen.items():
                 bar.update()
@@ -186,8 +193,7 @@ def benchmark(
                         similarity[name], seconds[name] = sample.similarity(method), took
                     scores[states][name] = scored
                     if states == USUAL and episodes:
-                        options = {"episodes": episodes, "fill": fill, "seed": seed}
-                        play[name] = masked_play(agent, env, method, progress=False, **options)
+                        play[name] = masked(agent, env, method, **playing)
                 except NotApplicableError as reason:
                     where = " in play" if states == USUAL else f" in {states}"
                     skipped[name + where * (name in seconds)] = str(reason)
@@ -212,17 +218,8 @@ class _Sample:
     """Some rows of play, with what the scores of every method in them share."""
 
     def __init__(
-        self,
-        agent: Agent,
-        env: EnvSource,
-        rollout: Rollout | None,
-        count: int,
-        fill: Any,
-        seed: int,
+        self, agent: Agent, env: EnvSource, rollout: Rollout, count: int, fill: Any, seed: int
     ) -> None:
-        if rollout is None:
-            options: dict[str, Any] = {"max_steps": LONGEST_EPISODE, "progress": False}
-            rollout = record(agent, env, STEPS_RECORDED, sites=[], seed=seed, **options)
         self.agent, self.fill, self.seed = agent, fill, seed
         self.rows = rollout[np.random.default_rng(seed).permutation(len(rollout))[:count]]
         self.question = Question(agent, self.rows, None, keeps_action)

@@ -23,8 +23,9 @@ from mechrl.saliency.faithfulness.maps import (
     Method,
     by_episode,
     episodes_of,
-    explain,
+    maps_of,
     method_name,
+    run_method,
     wants_boxes,
 )
 
@@ -86,14 +87,13 @@ def sanity_check(
 ) -> Sanity:
     """Randomise the layers from the output down, and compare each map's sizes with the real one's.
 
-    Args:
-        boxes: The objects, for a method that works by object. The default is a rollout's own.
-        cascade: False randomises all layers at once, which is enough for `.passes`.
+    `cascade=False` randomises all layers at once, which is enough for `.passes`. `boxes` is for a
+    method that works by object, and defaults to a rollout's own. Passing does not make a map right.
     """
     inputs = agent.inputs(obs, state)
     if boxes is None and wants_boxes(method) and isinstance(obs, Rollout):
         boxes = object_boxes(obs)
-    maps_for = _same_noise()(lambda each: explain(method, each, inputs, boxes))
+    maps_for = _same_noise()(lambda each: maps_of(run_method(method, each, inputs, boxes)))
     real, layers = maps_for(agent), _layers_from_the_output(agent)
     stages = range(1 if cascade else len(layers), len(layers) + 1)
     draws = DRAWS_FOR_FEW if real[0].numel() <= FEW_LOCATIONS else 1

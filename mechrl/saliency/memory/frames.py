@@ -35,14 +35,13 @@ def drop_frames(
 
     Past actions and rewards stay as they were. The cost grows with the square of `lags`.
 
-    Args:
-        lags: How far back to look. The default is the whole window or stack, or else 16 steps,
-            which double up to 64 while the target rests mostly on older ones.
-        fill: A number to blank the frame with. By default the frame of the same step in another
-            episode stands in, so that only what differs between episodes counts.
-        with_older: Replace all older frames too, and count what each adds. Then a cue that is
-            shown for several steps is found at the last of them, and not missed at each.
-        draws: How many other episodes to average over.
+    `lags` is how far back to look: by default the whole window or stack, or else 16 steps, which
+    double up to 64 while the target rests mostly on older ones.
+
+    The frame of the same step in another episode stands in, averaged over `draws` of them, so only
+    what differs between episodes counts. `fill` blanks the frame with a number instead. A cue that
+    is shown for several steps is missed at each, unless `with_older` replaces all older frames too
+    and counts what each adds.
     """
     inquiry = Inquiry(agent, rollout, target, seed, lags, fill, draws)
 
@@ -103,8 +102,7 @@ def state_gradients(
     integrated on the way from stand-in frames to the real ones, at a cost that is linear in `lags`.
     Parts of the observation that are codes stay as they are. The other options are `drop_frames`'s.
 
-    Args:
-        steps: Points on that way. With None, the result is the length of the plain gradient.
+    `steps` counts the points on that way. With None, the result is the length of the plain gradient.
     """
     require_positive(steps=steps)
     inquiry = Inquiry(agent, rollout, target, seed, lags, fill, draws)

@@ -23,10 +23,9 @@ MEASURED = {"attention_rollout": "the attention", "gate_analysis": "what is stor
 class Horizon(Result):
     """How much each decision rests on the step that came `lag` steps before it. Lag 0 is its own.
 
-    Attributes:
-        values: Sizes, which are never negative. They are NaN before the episode's start.
-        control: The same for an untrained copy, which shows what the architecture does by itself.
-        half_lives: From `gate_analysis`: for each layer's units, the steps in which half is lost.
+    `values` are sizes, which are never negative, and NaN before the episode's start. `control` is
+    the same for an untrained copy, which shows what the architecture does by itself. From
+    `gate_analysis`, `half_lives` has for each layer's units the steps in which half is lost.
     """
 
     values: Float[Tensor, "row lag"]

@@ -119,7 +119,7 @@ class Stacked(Past):
 
     def frames_of(self, rows: Int[Tensor, "row lag"]) -> list[Tree]:
         obs = self.timeline[rows[:, 0]].obs
-        return list(self.stack.frames(obs.to(self.start)))
+        return list(self.stack.frames(obs.to(self.start)))[: rows.shape[1]]
 
     def advance(self, memory: Tree, frame: Tree, lag: int, among: Tensor) -> Tree:
         frames = list(self.stack.frames(memory))

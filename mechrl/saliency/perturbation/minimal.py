@@ -52,12 +52,10 @@ def minimal_mask(
     to random places, the move itself, and the mask's area. The mask is optimised against the
     network, so it may exploit it.
 
-    Args:
-        fill: As in `occlusion`. The default is "blur" for pixels, and otherwise zero.
-        cells: The mask's resolution along each side of a picture, at most.
-        sparsity: The cost of covering everything, where missing the whole move costs 1.
-        smoothness: The cost of the mean squared step between neighbouring cells of a picture.
-        seed: For the shifted control. The mask itself involves no chance.
+    The mask has at most `cells` along each side, and is learned in `steps` updates. Where missing
+    the whole move costs 1, `sparsity` is the cost of covering everything, and `smoothness` that of
+    the mean squared step between neighbouring cells. `fill` is as in `occlusion`, but "blur" for
+    pixels by default. `seed` only places the shifted control.
     """
     require_positive(cells=cells, steps=steps)
     if game not in GAMES:

@@ -15,6 +15,7 @@ from mechrl.core.inputs import as_tensor
 from mechrl.core.layout import Axes, box_masks
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
+from mechrl.engine.kernels import any_along
 from mechrl.engine.masks import Drawn
 from mechrl.rollouts.rollout import Rollout
 from mechrl.saliency.boxes import object_boxes
@@ -39,10 +40,9 @@ def object_masking(
     `.objects` has each object's score, which is NaN where it is absent. The map shows it on the
     object, and the strongest where several overlap.
 
-    Args:
-        objects: By name, the top, left, bottom and right in the observation's pixels, for all rows or
-            for each; or a boolean mask likewise. NaN means absent. The default is a rollout's own.
-        fill: As in `occlusion`. The default is "background" for pixels, and otherwise zero.
+    `objects` gives, by name, the top, left, bottom and right in the observation's pixels or a
+    boolean mask, for all rows or for each. NaN means absent. The default is a rollout's own
+    `object_boxes`, and whatever has no box gets nothing. The other options are `occlusion`'s.
     """
     question = Question(agent, obs, state, target)
     masker = Masker(question, part, fill, axes)
@@ -64,7 +64,7 @@ def object_masking(
         part_of_maps, score = maps[:, top:bottom, left:right], scores[:, index, None, None]
         wins = masks[:, index, top:bottom, left:right] & (score.abs() > part_of_maps.abs())
         part_of_maps.copy_(score.where(wins, part_of_maps))
-    scores = scores.where(masks.flatten(2).view(torch.uint8).amax(2).bool(), torch.nan)
+    scores = scores.where(any_along(masks.flatten(2), 2), torch.nan)
     by_name = dict(zip(map(str, objects), scores.unbind(1), strict=True))
     return replace(masker.result("object_masking", maps), objects=by_name)
 

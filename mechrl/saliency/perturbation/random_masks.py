@@ -38,10 +38,9 @@ def rise(
     It is the paper's map less the mean target, which adds only noise, and divided by `1 - keep`.
     It finds places that back each other up, which occlusion misses.
 
-    Args:
-        cells: The masks' resolution along each side. A vector's entries are each a cell.
-        keep: The chance that a cell is kept.
-        fill: As in `occlusion`. The default is "background" for pixels, and otherwise zero.
+    Each of the `masks` has `cells` along each side, or a cell for each entry of a vector, and keeps
+    each with the chance `keep`. So the map is coarse and noisy, and comes from inputs that are
+    largely hidden. `fill`, `part` and `axes` are as in `occlusion`.
     """
     require_positive(masks=masks, cells=cells)
     if not 0 < keep < 1 or masks < 2:

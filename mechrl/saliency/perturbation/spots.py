@@ -50,10 +50,9 @@ def blur(
     The default target gives the paper's actor map, and `targets.value` its critic map. Blurring
     leaves a large, even area as it is, so that gets nothing.
 
-    Args:
-        radius: The spot's standard deviation. The default is a sixteenth of the picture's side,
-            which is 5 on Atari. The blur's own is 0.6 of it.
-        stride: The distance between spots. The default is the radius.
+    `radius` is the spot's standard deviation, by default a sixteenth of the picture's side, which is
+    5 on Atari. The blur's own is 0.6 of it. `stride` is the distance between spots, by default the
+    radius. `part` and `axes` are as in `occlusion`.
     """
     return blur_each(agent, obs, [target], state, radius, stride, part, axes)[0]
 
@@ -95,9 +94,8 @@ def sarfa(
 
     Q-values are read as logits, so an agent whose Q-values lie close together gets small scores.
 
-    Args:
-        fill: With it, a picture is hidden in square windows of side `radius`, and not blurred in
-            spots. Vectors and grids of tiles always are, by default with zeros.
+    Pixels are blurred in spots, as in `blur`. With `fill`, they are hidden in square windows of side
+    `radius` instead. Vectors and grids of tiles always are, by default with zeros.
     """
     question = Question(agent, obs, state, target)
     if target is not targets.chosen_action:

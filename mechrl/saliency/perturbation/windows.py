@@ -44,16 +44,16 @@ def occlusion(
     Each entry gets the mean over the windows that cover it. Two places that back each other up can
     both get nothing.
 
-    Args:
-        window: A side, or a height and a width. The default is a twentieth of a picture's side, and
-            one entry of a vector. Vectors beside a picture always go entry by entry.
-        stride: The default is the window.
-        fill: A number, one observation, one for each row, "background", "blur" or "mean". The
-            default is "background" for pixels, where zeros would paint an object, and otherwise zero.
-        by_channel: Hide each channel and stacked frame on its own, and not all together.
-        part: One part of a dictionary. The default is each in turn, but for one that says which
-            actions are legal.
-        axes: The axes of a row that run down and across the picture, if they are guessed wrongly.
+    `window` and `stride` are each a side, or a height and a width. The default window is a twentieth
+    of a picture's side, and the default stride is the window. Vectors go entry by entry, and always
+    do beside a picture. `by_channel` hides each channel and stacked frame on its own.
+
+    `fill` is a number, one observation, one for each row, "background", "blur" or "mean". The
+    default is "background" for pixels, where zeros would paint an object, and otherwise zero.
+
+    `part` picks one part of a dictionary. The default is each in turn, but for one that says which
+    actions are legal. `axes` names the two axes of a row that run down and across the picture, if
+    they are guessed wrongly.
     """
     question = Question(agent, obs, state, target)
     names = list(question.obs_parts) if part is None and axes is None else [part]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
 import torch
 from jaxtyping import Bool, Float
@@ -18,7 +18,13 @@ from mechrl.core.targets import SiteTarget, Target
 from mechrl.core.tree import Tree
 from mechrl.patching.effects import Effects
 from mechrl.saliency.question import Question
-from mechrl.saliency.relevance.layerwise import Relevance, chosen_lead, explain, propagate_blocks
+from mechrl.saliency.relevance.layerwise import (
+    Relevance,
+    RuleOptions,
+    chosen_lead,
+    propagate_blocks,
+    relevance_at,
+)
 
 Concept: TypeAlias = Site | Direction
 Rows: TypeAlias = Float[Tensor, "batch *site"]
@@ -32,17 +38,16 @@ def crp(
     target: Target = chosen_lead,
     state: Tree = None,
     site: str | None = None,
-    **rules: Any,
+    **rules: Unpack[RuleOptions],
 ) -> Relevance:
     """The part of `lrp`'s result that passes through one concept (Achtibat et al. 2023).
 
     `.explained` is the concept's own relevance. What goes around it, as by a residual path, is left
     out, so the results for all of a layer's channels add up to what passes that layer.
 
-    Args:
-        concept: Channels or units, as in `Site("relu2")[7]`, or a `Direction`, such as a probe's or
-            an SAE feature's. A direction with one entry per channel counts at every position.
-        rules: `lrp`'s `rule`, `epsilon`, `gamma`, `attention` and `box`.
+    `concept` is channels or units, as in `Site("relu2")[7]`, or a `Direction`, such as a probe's or
+    an SAE feature's. A direction with one entry per channel counts at every position. `site` and the
+    rules are `lrp`'s.
     """
     question, info = Question(agent, obs, state, target), site_of(agent, concept)
     if info.kind == "input":
@@ -55,7 +60,7 @@ def crp(
     blocks = propagate_blocks(question, [info.name], **rules)
     value, multipliers = tree.concatenate([(x.value, x.multipliers[info.name]) for _, x in blocks])
     through = _Through(info.name, torch.clone, within(concept, info)(multipliers))
-    found = explain(question.about(through), "crp", site, **rules)
+    found = relevance_at(question.about(through), "crp", site, **rules)
     named = str(concept) if isinstance(concept, Site) else f"a direction at {info.name}"
     settings = {**found.settings, "target": question.target_name, "concept": named}
     return replace(found, target=value.cpu(), settings=settings)
@@ -87,13 +92,11 @@ def unit_relevance(
     *,
     target: Target = chosen_lead,
     state: Tree = None,
-    **rules: Any,
+    **rules: Unpack[RuleOptions],
 ) -> UnitRelevance:
     """The relevance of every unit and channel of some sites, from one backward pass.
 
-    Args:
-        sites: The default is the hidden layers.
-        rules: `lrp`'s `rule`, `epsilon`, `gamma` and `attention`.
+    The default sites are the hidden layers, and the rules are `lrp`'s. A gate gets no relevance.
     """
     question = Question(agent, obs, state, target)
     infos = [agent.sites.info(_whole(site)) for site in agent.resolve(sites)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import torch
 from jaxtyping import Float
@@ -12,20 +12,30 @@ from torch import Tensor
 from mechrl.core import targets, tree
 from mechrl.core.actions import ILLEGAL
 from mechrl.core.agent import Agent
-from mechrl.core.errors import DivergedError, NotApplicableError, UnknownNameError, require_memory
+from mechrl.core.errors import DivergedError, NotApplicableError, UnknownNameError
 from mechrl.core.inputs import Context
 from mechrl.core.output import Output
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import run_rows
+from mechrl.engine.blocks import row_blocks, run_rows
 from mechrl.engine.relevance import Propagated, Rules, propagate
 from mechrl.engine.relevance.layers import Attention, RuleName, identity
 from mechrl.saliency.continuous import continuous_parts
-from mechrl.saliency.question import Points, Question, as_float
+from mechrl.saliency.question import Points, Question, as_float, require_room
 from mechrl.saliency.result import Saliency
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+class RuleOptions(TypedDict, total=False):
+    """The options of `lrp` that choose its rules."""
+
+    rule: RuleName | Mapping[str, RuleName]
+    epsilon: float
+    gamma: float
+    attention: Attention
+    box: tuple[Any, Any] | None
 
 
 def chosen_lead(output: Output, context: Context) -> Float[Tensor, " batch"]:
@@ -47,8 +57,7 @@ def chosen_lead(output: Output, context: Context) -> Float[Tensor, " batch"]:
 class Relevance(Saliency):
     """A `Saliency` with an account of the rest: `explained` is `total + absorbed + leaked`.
 
-    Attributes:
-        leaked: What softmaxes did not pass on, as AttnLRP's rule for them does by design.
+    `leaked` is what softmaxes did not pass on, as AttnLRP's rule for them does by design.
     """
 
     leaked: Float[Tensor, " batch"] = field(kw_only=True)
@@ -81,32 +90,33 @@ def lrp(
 
     Gates get no relevance, so neither does an input that only opens or closes them.
 
-    Args:
-        site: A hidden site to stop at.
-        rule: For layers with weights: "epsilon", "gamma", "z+", or "composite", which is gamma in
-            convolutions and epsilon elsewhere. A dict names modules, and the rest use epsilon.
-        epsilon: Damps units whose activation is about this small. With 0, a ReLU network's
-            relevance is its gradient times its input.
-        gamma: How much more a contribution counts if it has the sign of its sum.
-        attention: "attnlrp" also follows what steers attention, and leaks. "cp-lrp" conserves.
-        box: The observation's lowest and highest values, for the box rule in the first layer.
+    `rule` is for layers with weights: "epsilon", "gamma", "z+", or "composite", which is gamma in
+    convolutions and epsilon elsewhere. A dict names modules, and the rest use epsilon. `epsilon`
+    damps units whose activation is about that small; with 0, a ReLU network's relevance is its
+    gradient times its input. `gamma` is how much more a contribution counts if it has the sign of
+    its sum. `box`, the observation's lowest and highest values, gives the first layer the box rule.
+
+    With `attention="attnlrp"` relevance also follows what steers attention, and leaks. "cp-lrp"
+    conserves it. `site` is a hidden site to stop at.
     """
     question = Question(agent, obs, state, target)
-    options = {"rule": rule, "epsilon": epsilon, "gamma": gamma, "attention": attention}
-    return explain(question, "lrp", site, box=box, **options)
+    rules = RuleOptions(rule=rule, epsilon=epsilon, gamma=gamma, attention=attention, box=box)
+    return relevance_at(question, "lrp", site, **rules)
 
 
-def explain(question: Question, method: str, site: str | None, **options: Any) -> Relevance:
-    """Relevance at the input or at `site`, as a result. `options` are `lrp`'s rules."""
+def relevance_at(
+    question: Question, method: str, site: str | None, **options: Unpack[RuleOptions]
+) -> Relevance:
+    """Relevance at the input or at `site`, as a result."""
     sites = [] if site is None else [question.agent.sites.info(site).name]
     size = 8 * len(question) * sum(question.agent.sites[name].numel() for name in sites)
-    require_memory(size, f"A result at {site!r}", "Explain fewer rows at a time.")
+    require_room(size, f"A result at {site!r}")
     blocks = []
     for at, block in propagate_blocks(question, sites, **options):
         found = {x: at[x] * block.multipliers[x] for x in sites if x not in question.leaves}
         blocks.append((found or block.relevance, block.value, block.leaked))
     found, question.value, leaked = blocks[0] if len(blocks) == 1 else tree.concatenate(blocks)
-    settings: dict[str, Any] = options | {"box": options.get("box") is not None}
+    settings: dict[str, Any] = {**options, "box": options.get("box") is not None}
     plain = question.result(method, found, explained=question.value, **settings)
     parts = {part.name: getattr(plain, part.name) for part in fields(plain)}
     return Relevance(**parts, leaked=leaked.cpu())
@@ -132,8 +142,9 @@ def propagate_blocks(
         raise ValueError('gamma= has no effect under this rule. Add rule="gamma" or "composite".')
     names, hidden = _sources(question, sites)
     bounds = None if box is None else _bounds(question, names, box)
-    for rows in question.blocks():
-        points = {name: as_float(question.leaves[name][rows[0] : rows[-1] + 1]) for name in names}
+    for span in row_blocks(agent, len(question)):
+        rows = question.rows[span]
+        points = {name: as_float(question.leaves[name][span]) for name in names}
         zeros = {x: torch.zeros(len(rows), *agent.sites[x], device=agent.device) for x in hidden}
         ends = bounds and tuple(points | tree.take(bound, rows) for bound in bounds)
         seen: dict[str, Tensor] = {}
@@ -215,8 +226,6 @@ def _bounds(question: Question, names: Sequence[str], box: Any) -> list[dict[str
         if own.startswith("obs"):
             values = question.leaves[name]
             ends = [question.like(own, end, "box") for end in box]
-            if not all(end.isfinite().all() for end in ends):
-                raise ValueError(f"box= needs finite bounds, and those of {own} are not.")
             if name == own and ((values < ends[0]) | (values > ends[1])).any():
                 raise ValueError(
                     f"{own} runs from {values.min():g} to {values.max():g}, and leaves box=. Give "

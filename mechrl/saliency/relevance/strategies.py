@@ -32,14 +32,13 @@ FAINT_LINKS = 0.01
 class Strategies(Result):
     """The strategy of each decision, numbered from the most common.
 
-    Attributes:
-        values: Each row's strategy, or -1 where its map is all zero.
-        maps: Each row's map, pooled to a small grid, as shares of its total size.
-        channels: Each row's shares for and against the target, by channel.
-        centrality: How close each row is to its strategy's mean; 0 is on it.
-        silhouette: How distinct the best clusters are, up to 1.
-        control: The highest silhouette in single Gaussian clouds of the same spread. Unless it is
-            clearly beaten, or a number of clusters was asked for, all rows get one strategy.
+    `values` has each row's strategy, or -1 where its map is all zero. `maps` has each row's map,
+    pooled to a small grid, and `channels` its sums for and against the target, both as shares of
+    its total size. `centrality` is 0 for a row that lies on its strategy's mean, and otherwise less.
+
+    `silhouette` says how distinct the best clusters are, up to 1, and `control` is the highest in
+    single Gaussian clouds of the same spread. Unless that is clearly beaten, or a number of clusters
+    was asked for, all rows get one strategy.
     """
 
     values: Int[Tensor, " row"]
@@ -119,13 +118,10 @@ def spray(
 
     A strategy that rests on something irrelevant to the task is a shortcut to test.
 
-    Args:
-        saliency: The result of `lrp`, or of any other method, on many rows.
-        by: "position" compares where the relevance is, and "channel" what it is on, wherever that
-            stands. The default tries both.
-        clusters: The default is the number, up to 8, that gives the most distinct clusters.
-        part: Which entry of a dictionary observation. The default is the largest.
-        points: How many distinct maps to cluster. The others join their nearest.
+    `saliency` is the result of `lrp`, or of any other method, on many rows. `by="position"` compares
+    where the relevance is, and `"channel"` what it is on, wherever that stands. The default tries
+    both, and any number of `clusters` up to 8. At most `points` distinct maps are clustered, and the
+    others join their nearest. A cluster may only reflect what was in view, or a stretch of play.
     """
     if not isinstance(saliency, Saliency):
         raise TypeError("spray clusters maps: spray(mechrl.saliency.lrp(agent, rollout)).")

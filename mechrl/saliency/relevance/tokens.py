@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from jaxtyping import Float, Int
@@ -10,14 +10,20 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.agent import Agent
-from mechrl.core.errors import NotApplicableError, UnknownNameError
-from mechrl.core.intervals import Estimate, grouped_mean
+from mechrl.core.errors import NotApplicableError
+from mechrl.core.layout import part_named
 from mechrl.core.lens import bridges
 from mechrl.core.result import Result
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
+from mechrl.saliency.faithfulness.maps import by_episode, episodes_of
 from mechrl.saliency.question import Question
-from mechrl.saliency.relevance.layerwise import chosen_lead, embedding_sites, propagate_blocks
+from mechrl.saliency.relevance.layerwise import (
+    RuleOptions,
+    chosen_lead,
+    embedding_sites,
+    propagate_blocks,
+)
 
 if TYPE_CHECKING:
     import altair as alt
@@ -30,11 +36,9 @@ MOST_MESSAGES, LINE_LENGTH, LETTER_WIDTH, LINE_HEIGHT = 12, 80, 7.3, 22
 class TokenRelevance(Result):
     """Each token's share of the target. `target` is their sum, plus `absorbed`, plus `leaked`.
 
-    Attributes:
-        tokens: Each row's tokens as text.
-        leaked: What softmaxes did not pass on, as AttnLRP's rule for them does by design.
-        check: How far the target falls when one token's embedding is zeroed: first the most
-            relevant token's, and then, as a control, a random token's.
+    `tokens` has each row's tokens as text, and `leaked` is as in `Relevance`. `check` is how far the
+    target falls when one token's embedding is zeroed: first the most relevant token's, and then, as
+    a control, a random token's.
     """
 
     values: Float[Tensor, "row token"]
@@ -59,8 +63,8 @@ class TokenRelevance(Result):
         ]
 
     def summary(self) -> str:
-        episode = torch.arange(len(self.check)) if self.episode is None else self.episode
-        best, random = (Estimate(*map(float, grouped_mean(x, episode))) for x in self.check.T)
+        episode = episodes_of(self, len(self.check))
+        best, random = (by_episode(falls, episode) for falls in self.check.T)
         return (
             f"Blanking each message's most relevant token lowers the target by {best}, and blanking "
             f"a random token by {random}."
@@ -123,15 +127,14 @@ def token_relevance(
     site: str | None = None,
     tokenizer: Any = None,
     seed: int = 0,
-    **rules: Any,
+    **rules: Unpack[RuleOptions],
 ) -> TokenRelevance:
     """Share the target out among the tokens that the agent reads, by LRP down to their embeddings.
 
-    Args:
-        part: The entry of a dictionary observation that holds the token ids, if several could.
-        site: Where they are embedded, if at several sites.
-        tokenizer: Anything with `decode(ids)`. The default is the TransformerLens model's own.
-        rules: `lrp`'s `rule`, `epsilon`, `gamma` and `attention`.
+    Where there are several rows of tokens, `part` names the ids in a dictionary observation, and
+    `site` their embeddings. `tokenizer` is anything with `decode(ids)`, by default the
+    TransformerLens model's own, and the rules are `lrp`'s. A word that only confirms what the agent
+    does anyway gets little relevance.
     """
     question = Question(agent, obs, state, target)
     site, name = _find_text(question, part, site)
@@ -170,12 +173,10 @@ def _blanked(
 
 def _find_text(question: Question, part: str | None, site: str | None) -> tuple[str, str]:
     """The embedding site, and the part of the observation that it looks up."""
-    agent, leaves = question.agent, tree.named_leaves("obs", question.inputs.obs)
+    agent, leaves = question.agent, question.obs_parts
     names = [name for name, x in leaves.items() if x.ndim == 2 and not x.is_floating_point()]
     if part is not None:
-        names = [name for name in leaves if part in (name, name.removeprefix("obs."))]
-        if not names:
-            raise UnknownNameError("part", part, leaves)
+        names = [part_named(part, leaves)]
     sites = embedding_sites(agent) if site is None else [agent.sites.info(site).name]
     pairs = [
         (x, name) for x in sites for name in names if agent.sites[x][:-1] == leaves[name].shape[1:]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from jaxtyping import Float, Int
@@ -26,7 +26,7 @@ from mechrl.saliency.relevance.concepts import (
     site_of,
     unit_relevance,
 )
-from mechrl.saliency.relevance.layerwise import propagate_blocks
+from mechrl.saliency.relevance.layerwise import RuleOptions, propagate_blocks
 
 if TYPE_CHECKING:
     import altair as alt
@@ -43,9 +43,8 @@ Split = Callable[[Rows, Rows], Float[Tensor, "batch concept"]]
 class ValueParts(Result):
     """The value as a sum of parts: the concepts, the rest of their site, and what lies outside it.
 
-    Attributes:
-        values: Each row adds up to its value.
-        control: For each draw, the parts of random concepts of the same sizes.
+    Each row of `values` adds up to its value. `control` has, for each draw, the parts of random
+    concepts of the same sizes.
     """
 
     values: Float[Tensor, "row part"]
@@ -130,17 +129,16 @@ def decompose_value(
     state: Tree = None,
     top: int = 5,
     seed: int = 0,
-    **rules: Any,
+    **rules: Unpack[RuleOptions],
 ) -> ValueParts:
     """Give each concept at a site its relevance for the value, in every row.
 
     Directions need not be orthogonal: the activations are written in all of them at once, so that
     nothing is counted twice.
 
-    Args:
-        concepts: By name, either parts of one site, or directions at one site. The name of a site
-            stands for the `top` channels that account for most of the value's variance.
-        rules: `lrp`'s `rule`, `epsilon`, `gamma` and `attention`.
+    `concepts` holds, by name, either parts of one site or directions at one site. The name of a site
+    stands for the `top` channels that account for most of the value's variance; picked on the same
+    rows, those are bound to look good beside the control. The rules are `lrp`'s.
     """
     require_positive(top=top)
     question, chosen = Question(agent, obs, state, target), isinstance(concepts, str)
@@ -176,7 +174,9 @@ def decompose_value(
     return ValueParts(found[0], names, *found[1:], settings=about | {"top": chosen, **rules})
 
 
-def _top_channels(question: Question, info: SiteInfo, top: int, rules: Any) -> dict[str, Site]:
+def _top_channels(
+    question: Question, info: SiteInfo, top: int, rules: RuleOptions
+) -> dict[str, Site]:
     found = unit_relevance(
         question.agent, question.inputs, info.name, target=question.target, **rules
     )
