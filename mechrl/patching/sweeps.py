@@ -1,7 +1,9 @@
 """Patching or ablating each part of each site in turn."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
@@ -16,15 +18,17 @@ from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import run_in_blocks, run_rows, site_means
+from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows, site_means
 from mechrl.engine.changes import Entries
 from mechrl.engine.variants import Block, Variants
 from mechrl.patching.effects import Effects
 from mechrl.patching.parts import By, cut, usual_sites
+from mechrl.rollouts.workers import spread
 
 Places: TypeAlias = SiteNames | Direction | Iterable[Direction] | None
 Mode: TypeAlias = Literal["denoise", "noise"]
 Value: TypeAlias = Literal["mean", "zero", "resample"]
+Source: TypeAlias = Callable[[slice | Tensor], Output]
 
 
 def sweep(
@@ -38,21 +42,23 @@ def sweep(
     mode: Mode = "denoise",
     state: Tree = None,
     carry: bool = False,
+    n_jobs: int = 1,
 ) -> Effects:
     """Run `corrupt` with each part of each site taken from `clean`, and score the change.
 
     Parts that back each other up can all score near zero, and effects need not add up.
 
-    Args:
-        clean, corrupt: Paired batches: observations, `rollout[rows]` or `mechrl.Inputs`.
-        sites: By default, the hidden layers that have such parts. Directions are patched one by
-            one, each at its site.
-        by: "site", "channel" (a unit of a vector), "unit", "position", "head" or "token".
-        target: By default, the preference for the other batch's action over this one's.
-        mode: "denoise" shows what is enough to restore the clean behaviour. "noise" runs `clean`
-            with parts of `corrupt`, and shows what it cannot do without.
-        state: A recurrent agent's state for both batches, where they are bare observations.
-        carry: Whether a patch at a recurrent layer shows in the state that the target sees.
+    `clean` and `corrupt` are paired batches: observations, `rollout[rows]` or `mechrl.Inputs`. A
+    recurrent agent's bare observations share one `state`, and `carry` says whether a patch at a
+    recurrent layer shows in the state that the target sees.
+
+    `by` is "site", "channel" (a unit of a vector), "unit", "position", "head" or "token". `sites` are
+    by default the hidden layers that have such parts; Directions given there are patched one by one.
+    The default `target` is the preference for the other batch's action over this one's.
+
+    `mode="denoise"` shows what is enough to restore the clean behaviour. "noise" runs `clean` with
+    parts of `corrupt`, and shows what it cannot do without. `n_jobs` spreads the sites and blocks of
+    states over joblib's workers.
     """
     if mode not in get_args(Mode):
         raise UnknownNameError("mode", mode, get_args(Mode))
@@ -71,7 +77,7 @@ def sweep(
     cuts = _cuts(agent, sites, by)
     read = [*(each.site for each in cuts), *targets.sites_read_by(target)]
     values, gap = _sweep(
-        agent, base, cuts, target, carry, lambda rows: run_rows(agent, source, rows, read)
+        agent, base, cuts, target, carry, partial(run_rows, agent, source, sites=read), n_jobs
     )
     settings = _settings(agent, cuts, by, target, carry, mode=mode)
     return Effects(values, gap, episode, partner=partner, settings=settings)
@@ -85,17 +91,18 @@ def ablate(
     by: By = "channel",
     value: Value = "mean",
     reference: Any = None,
-    target: Target = targets.chosen_action,
+    target: Target = targets.preference,
     state: Tree = None,
     carry: bool = False,
     seed: int = 0,
+    n_jobs: int = 1,
 ) -> Effects:
     """Ablate each part of each site, and score the change. The other options are `sweep`'s.
 
-    Args:
-        value: "mean" or "resample" (another state's values) keep the site among those that the
-            network knows; "zero" may not, and so can blame a part that carries no information.
-        reference: The states to average or to draw from; by default, `obs`.
+    The `value` "mean" or "resample" (another state's values) keeps the site among those that the
+    network knows; "zero" may not, and so can blame a part that carries no information. `reference`
+    holds the states to average or to draw from, by default `obs`. `target` is by default the agent's
+    preference for its own action; for a Q-network's level, pass `targets.value`.
     """
     if value not in get_args(Value):
         raise UnknownNameError("ablation", value, get_args(Value))
@@ -106,23 +113,18 @@ def ablate(
         raise ValueError(f"value={value!r} needs other states than this one. Pass reference=.")
     if value == "mean":
         _require_means(agent, base, names)
+    source: Source
     if value == "resample":
         drawn = _draw_others(len(base), len(others), reference is None, seed)
-        values, _ = _sweep(
-            agent,
-            base,
-            cuts,
-            target,
-            carry,
-            lambda rows: run_rows(agent, others, drawn[rows], names),
-        )
+        source = lambda rows: run_rows(agent, others, drawn[rows], names)  # noqa: E731
     else:
         held = (
             tree.take(site_means(agent, others, names), None)
             if value == "mean"
-            else {n: torch.zeros(1, *agent.sites[n]) for n in names}
+            else {n: torch.zeros(1, *agent.sites[n], device=agent.device) for n in names}
         )
-        values, _ = _sweep(agent, base, cuts, target, carry, lambda _: Output(cache=held))
+        source = lambda _: Output(cache=held)  # noqa: E731
+    values, _ = _sweep(agent, base, cuts, target, carry, source, n_jobs)
     settings = _settings(agent, cuts, by, target, carry, value=value, seed=seed)
     return Effects(values, None, getattr(obs, "episode", None), settings=settings)
 
@@ -177,22 +179,30 @@ def _sweep(
     cuts: list[_Cut],
     target: Target,
     carry: bool,
-    source: Callable[[slice | Tensor], Output],
+    source: Source,
+    n_jobs: int,
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """Each cut's effects and, if `source` gives whole outputs, the effect of taking everything."""
+    if not cuts:
+        raise ValueError("There are no sites to sweep. agent.sites lists them.")
     size = 4 * len(base) * sum(each.entries[..., 0].numel() for each in cuts)
     require_memory(size, "This sweep's result", "Use fewer states, or by='channel'.")
-    by_block, gaps = [], []
-    for block in Variants(agent, base, target, [each.site for each in cuts], carry).blocks():
-        other = source(block.rows)
-        cache = other.cache or {}
-        requests = (x for each in cuts for x in each.requests(block, cache[each.site]))
-        answers = block.replace_in_turn(requests)
-        by_block.append({each.label: each.effects(answers).cpu() for each in cuts})
-        if other.action is not None and cache.keys() >= {*targets.sites_read_by(target)}:
-            gaps.append(block.effect_of(other).cpu())
-    values = {label: torch.cat([block[label] for block in by_block]) for label in by_block[0]}
-    return values, torch.cat(gaps) if gaps else None
+
+    def work(parts: Sequence[tuple[slice, int]]) -> Iterator[tuple[Tensor, Tensor | None]]:
+        variants = Variants(agent, base, target, [each.site for each in cuts], carry)
+        for rows, of_block in groupby(parts, key=lambda part: part[0]):
+            block, other = Block(variants, rows), source(rows)
+            own, cache = [cuts[at] for _, at in of_block], other.cache or {}
+            is_whole = other.action is not None and cache.keys() >= {*targets.sites_read_by(target)}
+            gap = block.effect_of(other).cpu() if is_whole else None
+            requests = (x for each in own for x in each.requests(block, cache[each.site]))
+            answers = block.replace_in_turn(requests)
+            yield from ((each.effects(answers).cpu(), gap) for each in own)
+
+    parts = [(rows, at) for rows in row_blocks(agent, len(base)) for at in range(len(cuts))]
+    effects, gaps = zip(*spread(work, parts, n_jobs), strict=True)
+    values = {each.label: torch.cat(effects[at :: len(cuts)]) for at, each in enumerate(cuts)}
+    return values, None if gaps[0] is None else torch.cat(gaps[:: len(cuts)])
 
 
 def _require_means(agent: Agent, inputs: Inputs, sites: list[str]) -> None:

@@ -128,7 +128,7 @@ def dynamics(
     zips. `sites` are by default the recorded ones, or else the hidden layers.
 
     `n_jobs` spreads the checkpoints and the untrained copies over joblib's workers, which open the
-    files themselves. The other options are `fit`'s.
+    files themselves. `read` is "flat" or "pooled", and the other options are `fit`'s.
     """
     found, unnumbered = find_checkpoints(checkpoints, pattern)
     # Labels such as the return-to-go come from steps that a replay of rollout[rows] would lack.

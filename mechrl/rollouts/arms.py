@@ -18,7 +18,7 @@ from mechrl.rollouts.concepts import measurer
 from mechrl.rollouts.elsewhere import portable
 from mechrl.rollouts.environments import EnvPool, is_atari
 from mechrl.rollouts.hosts import AtEnd
-from mechrl.rollouts.play import Play, Player, Tick, progress_bar, write_rows
+from mechrl.rollouts.play import Play, Player, Tick, counted, write_rows
 from mechrl.rollouts.totals import as_numbers, play_out, play_settings
 from mechrl.rollouts.workers import Workers, evenly
 
@@ -81,11 +81,8 @@ def play_arms(
             played = workers.map(portable(quiet, agent, play, pool), parts)
         else:
             played = job(pool, parts)
-        by_part = []
-        with progress_bar(len(parts), "batch", "Batches", play.progress and len(parts) > 1) as bar:
-            for totals in played:
-                by_part.append(totals)
-                bar.update()
+        shown = play.progress and len(parts) > 1
+        by_part = list(counted(played, len(parts), "batch", "Batches", shown))
     name = getattr(measure, "__name__", "<lambda>") if callable(measure) else measure
     settings["measure"] = "measure" if name == "<lambda>" else name
     by_arm = [totals.unflatten(0, (arms, episodes)) for totals in tree.concatenate(by_part)]

@@ -23,7 +23,7 @@ EnvSource: TypeAlias = str | Callable[[], Env] | Env | gym.vector.VectorEnv[Any,
 ENVS_AT_ONCE, ATARI_ENVS_AT_ONCE = 32, 16
 KEEP_OBSERVATIONS = frozenset(
     {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "Monitor"}
-    | {"Replayable", "Changed"}
+    | {"Replayable", "Changed", "TaskEnv"}
 )
 
 

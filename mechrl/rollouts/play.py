@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from mechrl.rollouts.concepts import Labeller
 from mechrl.rollouts.environments import Env, EnvPool, EnvSource, require_fit
 from mechrl.rollouts.hosts import Moment, open_hosts
 from mechrl.rollouts.workers import require_jobs
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,14 @@ def progress_bar(total: int, unit: str, what: str, show: bool) -> "tqdm[Any]":
 def write_rows(held: Tree, rows: list[int], new: Tree) -> None:
     for leaf, values in zip(tree.leaves(held), tree.leaves(new), strict=True):
         leaf[rows] = values.to(leaf.dtype)
+
+
+def counted(items: Iterable[Item], total: int, unit: str, what: str, show: bool) -> Iterator[Item]:
+    """The items, under a progress bar."""
+    with progress_bar(total, unit, what, show) as bar:
+        for item in items:
+            yield item
+            bar.update()
 
 
 def act_name(agent: Agent, act: Act | None) -> str:

@@ -19,6 +19,7 @@ from mechrl.core.output import Output
 from mechrl.core.sites import Site, as_site
 from mechrl.core.tree import Tree
 from mechrl.rollouts import concepts as labels
+from mechrl.rollouts.shards import DiskColumn
 
 BATCH_BYTES = 16_000_000
 
@@ -104,6 +105,9 @@ class Rollout:
         if isinstance(key, str | Site):
             site = as_site(key)
             return site.select(self.read(self.site_column(site.name)))
+        if self.rows is None and isinstance(key, slice) and (key.step or 1) > 0:
+            start, stop, step = key.indices(len(self))  # A long recording is read slice by slice.
+            return replace(self, rows=torch.arange(start, max(start, stop), step))
         rows = torch.arange(len(self)) if self.rows is None else self.rows
         key = key if isinstance(key, slice) else as_tensor(key).cpu()
         if isinstance(key, Tensor) and key.dtype == torch.bool and key.shape != rows.shape:
@@ -148,7 +152,7 @@ class Rollout:
         column = self.columns[name]
         if self.rows is None:
             return column
-        return _Narrowed(column, self.rows)
+        return Narrowed(column, self.rows)
 
     def apart(self) -> "Rollout":
         """These rows as a rollout of their own, which keeps the concepts that took the whole."""
@@ -273,7 +277,9 @@ class Rollout:
 
 
 @dataclass(frozen=True, eq=False)
-class _Narrowed:
+class Narrowed:
+    """Some rows of a column, which are read when they are asked for."""
+
     column: Column
     rows: Tensor
 
@@ -287,6 +293,18 @@ class _Narrowed:
 
     def __getitem__(self, rows: Any) -> Tensor:
         return self.column[self.rows[rows]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is sent these rows alone, or on disk just their places."""
+        column, rows = self.column, self.rows
+        while isinstance(column, Narrowed):
+            column, rows = column.column, column.rows[rows]
+        own = (
+            replace(column, stored=column.stored[rows])
+            if isinstance(column, DiskColumn)
+            else column[rows]
+        )
+        return Narrowed, (own, torch.arange(len(rows)))
 
 
 class Concepts(dict[str, Tensor]):

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
 from contextvars import ContextVar
+from functools import cache
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
@@ -104,13 +105,11 @@ def evenly(count: int, pieces: int) -> list[range]:
 def _run_task(work: bytes, parts: bytes) -> bytes:
     """Everything travels as bytes. Dask would otherwise keep a large argument on one worker, and
     lose it with that worker; and tasks on one worker's threads would share an environment."""
-    from threadpoolctl import threadpool_limits
-
     token, threads = IN_A_WORKER.set(True), torch.get_num_threads()
     try:
         run = _unpack(work)
         torch.set_num_threads(1)
-        with threadpool_limits(1):
+        with thread_pools().limit(limits=1):
             return _pack(list(run(_unpack(parts))))
     except Exception as error:
         error.add_note(RAISED_THERE)
@@ -118,6 +117,14 @@ def _run_task(work: bytes, parts: bytes) -> bytes:
     finally:
         IN_A_WORKER.reset(token)
         torch.set_num_threads(threads)
+
+
+@cache
+def thread_pools() -> Any:
+    """The thread pools of BLAS and OpenMP, which take a while to find."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def _pack(value: Any) -> bytes:

@@ -1,0 +1,198 @@
+"""`n_jobs` on local cores, Dask and Ray: the same bits, even when a worker is killed."""
+
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import joblib
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mechrl
+from mechrl.rollouts import storage
+from mechrl.rollouts.workers import spread
+from tests.conftest import missing
+from tests.support import clusters
+from tests.support.clusters import EXACTLY, assert_same_rows, chaotic_agent
+from tests.support.environments import Countdown
+from tests.support.networks import NETWORKS, Mlp, agent_of
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def small_parts(monkeypatch):
+    clusters.shrink_parts(monkeypatch.setattr)
+
+
+@pytest.fixture
+def threads():
+    """Workers that cost nothing to start, and still get their work as bytes."""
+    with joblib.parallel_config(backend="threading"):
+        yield
+
+
+def test_the_test_game_does_show_a_change_of_batch():
+    one, many = (mechrl.evaluate(chaotic_agent(), episodes=8, envs=envs) for envs in (1, 8))
+    assert (one.returns - many.returns).abs().max() > 0.01
+
+
+def test_local_cores_lose_nothing_with_a_worker_and_give_the_same_results(tmp_path):
+    clusters.check_a_killed_worker(tmp_path)
+    clusters.check_same_results(tmp_path)
+
+
+def test_dask_loses_nothing_with_a_worker_and_gives_the_same_results(tmp_path):
+    from distributed import Client, LocalCluster
+
+    local = {"host": "127.0.0.1", "dashboard_address": None}
+    local |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
+        Client(cluster),
+        joblib.parallel_config(backend="dask"),
+    ):
+        clusters.check_same_results(tmp_path, n_jobs=-1)
+        clusters.check_a_killed_worker(tmp_path)
+
+
+def test_ray_loses_nothing_with_a_worker(tmp_path):
+    isolated = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        missing("Ray is tested only in a network namespace, which `unshare` cannot make here.")
+    command = [*isolated, sys.executable, "-m", "tests.support.clusters", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=900)
+    assert (tmp_path / "killed").exists()
+
+
+def test_any_number_of_workers_gives_the_same_returns(threads):
+    agent = chaotic_agent()
+    other, options = agent.edited(mechrl.Ablate("1")), {"episodes": 11, "envs": 3, "max_steps": 40}
+    alone, together = (mechrl.compare(agent, other, n_jobs=n, **options) for n in (1, 7))
+    assert together.to_frame().equals(alone.to_frame())
+
+
+@pytest.mark.parametrize(
+    ("steps", "lengths"), [(500, (1, 9)), (777, (20, 120)), (161, (10**6, 10**6 + 1))]
+)
+def test_parts_hold_the_first_steps_of_the_episodes_in_order(threads, steps, lengths):
+    agent = agent_of(NETWORKS["gru_cell"](), act="sample", env=lambda: Countdown(lengths))
+    rollout = mechrl.record(agent, steps=steps, envs=2, n_jobs=3)
+    in_one_part = mechrl.record(agent, steps=steps, envs=16)
+    assert_close(dict(rollout.columns), dict(in_one_part.columns))
+
+
+def test_a_recording_resumes_on_other_workers(threads, tmp_path):
+    agent = agent_of(NETWORKS["lstm"](), act="sample", env=lambda: Countdown((5, 60)))
+    mechrl.record(agent, steps=500, envs=2, path=tmp_path, n_jobs=2)
+    stopped = storage.read_manifest(tmp_path) | {"complete": False, "shards": 0}
+    (tmp_path / "manifest.json").write_text(json.dumps(stopped))
+    for shard in sorted(tmp_path.glob("shard-*"))[7:]:  # As a kill in mid-adoption leaves it.
+        shard.unlink()
+    rollout = mechrl.record(agent, steps=700, envs=2, path=tmp_path, n_jobs=3)
+    expected = mechrl.record(agent, steps=700)
+    assert_close({name: rollout.read(name) for name in rollout.columns}, dict(expected.columns))
+
+
+def test_a_shard_that_is_there_twice_is_noticed(tmp_path):
+    mechrl.record(agent_of(Mlp()), Countdown, steps=100, path=tmp_path)
+    count = len(list(tmp_path.glob("shard-*")))
+    shutil.copy(tmp_path / "shard-000000.safetensors", tmp_path / f"shard-{count:06}.safetensors")
+    with pytest.raises(ValueError, match="some steps twice"):
+        mechrl.open_rollout(tmp_path)
+
+
+def test_patching_sweeps_are_the_same_on_workers(monkeypatch):
+    monkeypatch.setattr("mechrl.engine.blocks.BLOCK_ENTRIES", 300)
+    agent, (clean, corrupt) = agent_of(Mlp()), torch.randn(2, 20, 4)
+    for sweep in (
+        lambda n: mechrl.patching.sweep(agent, clean, corrupt, n_jobs=n),
+        lambda n: mechrl.patching.ablate(agent, clean, value="resample", n_jobs=n),
+    ):
+        alone, together = sweep(1), sweep(2)
+        assert_close((together.values, together.gap), (alone.values, alone.gap), **EXACTLY)
+
+
+def test_a_series_of_checkpoints_is_the_same_on_workers(tmp_path):
+    for step in (1, 2, 3):
+        torch.save(Mlp().state_dict(), tmp_path / f"step-{step}.pt")
+    rollout = mechrl.record(agent_of(Mlp()), Countdown, steps=200, sites="fc1")
+    alone, together = (
+        mechrl.probes.dynamics(tmp_path, rollout, "obs[2]", untrained=2, n_jobs=n) for n in (1, 2)
+    )
+    assert together.to_frame().equals(alone.to_frame())
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_merged_moments_give_the_probes_of_one_pass(tmp_path, monkeypatch, on_disk):
+    path = tmp_path if on_disk else None
+    whole = mechrl.record(agent_of(Mlp()), Countdown, steps=400, sites="fc2", path=path)
+    rollout, options = whole[whole.step > 0], {"concepts": "obs[2]", "untrained": 0}
+    in_one_pass = mechrl.probes.fit(rollout, **options)
+    monkeypatch.setattr("mechrl.probes.crossfit.KEPT_ENTRIES", 0)
+    monkeypatch.setattr("mechrl.probes.merging.STEPS_IN_A_STRETCH", 50)
+    alone, together = (mechrl.probes.fit(rollout, n_jobs=n, **options) for n in (1, 2))
+    assert together.to_frame().equals(alone.to_frame())
+    assert_close(together.values, in_one_pass.values, atol=1e-3, rtol=0)
+    column = whole[:5].column("obs")
+    assert len(pickle.dumps(column)) < whole.obs.nbytes
+
+
+def test_atari_is_the_same_with_forked_hosts_and_in_workers(monkeypatch):
+    monkeypatch.setattr("mechrl.rollouts.hosts.cpu_count", lambda: 2)
+    agent, options = (
+        mechrl.load("pong"),
+        {"steps": 340, "max_steps": 25, "envs": 4, "sites": "hidden"},
+    )
+    assert_same_rows(mechrl.record(agent, n_jobs=2, **options), mechrl.record(agent, **options))
+
+
+def test_a_team_and_a_stable_baselines3_model_can_be_sent(threads):
+    from stable_baselines3 import PPO
+
+    for agent in (mechrl.load("spread"), mechrl.wrap(PPO("MlpPolicy", "CartPole-v1", seed=0))):
+        options = {"episodes": 2, "envs": 1, "max_steps": 5}
+        alone, together = (mechrl.evaluate(agent, n_jobs=n, **options) for n in (1, 2))
+        assert together.to_frame().equals(alone.to_frame())
+
+
+def test_a_worker_computes_on_one_thread(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    with joblib.parallel_config(backend="sequential"):
+        counts = spread(lambda parts: (torch.get_num_threads() for _ in parts), range(4), 2)
+        assert set(counts) == {1}
+    assert torch.get_num_threads() == 2
+
+
+def test_a_setting_that_workers_lack_is_noticed(monkeypatch):
+    monkeypatch.setattr(Countdown.__init__, "__defaults__", ((20, 30),))
+    with pytest.raises(RuntimeError, match="differently in a worker"):
+        mechrl.evaluate(agent_of(Mlp()), Countdown, episodes=4, envs=2, n_jobs=2)
+
+
+def test_workers_that_keep_failing_are_given_up_on(threads, monkeypatch):
+    monkeypatch.setattr("mechrl.rollouts.workers._run_task", lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match="failed 3 times"):
+        list(spread(list, range(2), 2))
+
+
+def test_what_cannot_go_to_workers_is_refused_with_the_cause(threads, tmp_path):
+    agent, options = agent_of(Mlp()), {"episodes": 4, "envs": 2, "n_jobs": 2}
+    with pytest.raises(ValueError, match="n_jobs is a number of workers"):
+        mechrl.evaluate(agent, Countdown, n_jobs=0)
+    with pytest.raises(ValueError, match="pass an id or a function"):
+        mechrl.evaluate(agent, gym.make("CartPole-v1"), **options)
+    with (tmp_path / "log").open("w") as log, pytest.raises(TypeError, match="cannot be sent"):
+        mechrl.evaluate(agent, lambda: log and Countdown(), **options)
+    with pytest.raises(FileNotFoundError, match="file system that all of them share"):
+        storage._stage(tmp_path / "elsewhere" / storage.STAGING, 1, [])
+    broken = agent.edited(mechrl.Ablate("fc1", torch.nan))
+    with pytest.raises(mechrl.DivergedError, match="at step 0 of episode"):
+        mechrl.evaluate(broken, Countdown, **options)
