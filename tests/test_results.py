@@ -38,7 +38,7 @@ def make_results():
         "probes": probes.fit(rollout, {HOSTILE: rollout.obs[:, 2], "late": rollout.step > 3}),
         "effects": patching.sweep(agent, rollout[:4], rollout[50:54], target=mechrl.targets.value),
         "sensitivity": probes.tcav(agent, rollout, site, "obs[2]", mechrl.targets.action(1)),
-        "sparse": probes.sparse(rollout, {HOSTILE: rollout.obs[:, 2]}, site),
+        "sparse": probes.sparse(rollout, site, {HOSTILE: rollout.obs[:, 2]}),
         "changes": steering.changes(agent, agent.untrained(), rollout),
         "trial": patching.knockout(agent, rollout, site, [0], episodes=3),
         "curve": steering.sweep(agent, direction, episodes=3, measure="obs[3]"),

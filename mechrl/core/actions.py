@@ -100,6 +100,11 @@ class Actions:
         return torch.stack(padded, dim=1).unflatten(1, self.space.shape)
 
 
+def advantages(q: Tensor, legal: Bool[Tensor, "*batch action"]) -> Float[Tensor, "*batch action"]:
+    """Q-values less their mean over the legal actions, which is the state's worth and no choice."""
+    return q - q.where(legal, 0.0).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)
+
+
 def epsilon_greedy(epsilon: float) -> Callable[[Output, Generators], Tensor]:
     """An `act=` that takes a uniformly random legal action with probability `epsilon`."""
     if not 0 <= epsilon <= 1:

@@ -5,14 +5,14 @@ must treat all rows alike or look them up through `context.rows`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechrl.core.actions import ILLEGAL
+from mechrl.core.actions import ILLEGAL, advantages
 from mechrl.core.direction import Direction
 from mechrl.core.inputs import Context, wants_second_argument
 from mechrl.core.output import Output
@@ -32,6 +32,16 @@ def chosen_action(output: Output, context: Context) -> PerRow:
         return _along(_need(output.action, "an action"), chosen)
     scores = output.scores if output.logits is None else _log_probabilities(output.logits)
     return _total(scores.gather(-1, chosen.long().unsqueeze(-1)))
+
+
+def preference(output: Output, context: Context) -> PerRow:
+    """`chosen_action`, but a Q-value is taken less the legal actions' mean.
+
+    So a part that moves all Q-values alike, and no decision, has no effect on it.
+    """
+    if output.q is not None:
+        output = replace(output, q=advantages(output.q, output.q > ILLEGAL))
+    return chosen_action(output, context)
 
 
 def toward(other: Output) -> Target:
@@ -77,8 +87,7 @@ def action(index: int) -> Target:
         if output.logits is not None:
             return _log_probabilities(output.logits)[:, index]
         if output.q is not None:
-            legal = output.q > ILLEGAL
-            return output.q[:, index] - (output.q * legal).sum(-1) / legal.sum(-1)
+            return advantages(output.q, output.q > ILLEGAL)[:, index]
         return _need(output.action, "an action").flatten(1)[:, index]
 
     return action

@@ -19,7 +19,7 @@ from mechrl.core.targets import PerRow
 from mechrl.engine.blocks import site_means
 from mechrl.engine.variants import Variants
 from mechrl.patching.head_groups import GROUPS, HEADS, Decomposition
-from mechrl.patching.parts import cut
+from mechrl.patching.parts import along, cut
 from mechrl.patching.samples import sample
 from mechrl.rollouts.rollout import Rollout
 
@@ -45,10 +45,8 @@ def decompose(
     within the tolerance, and needs the rest. Of channels that back each other up, some are needed
     and the choice among them is arbitrary. Only this step's readout is ablated, and not memory.
 
-    Args:
-        tolerance: The harm that a head may take from channels it does not need, as a share of what
-            ablating the whole site does to it.
-        states: How many states to draw from each half of the episodes.
+    `tolerance` is the harm that a head may take from channels it does not need, as a share of what
+    ablating the whole site does to it. `states` are drawn from each half of the episodes.
     """
     require_positive(states=states)
     if not 0 < tolerance < 1:
@@ -134,10 +132,9 @@ class _Trunk:
     ) -> Float[Tensor, "state set"]:
         """The harm of holding each set of channels, which may differ from state to state."""
         info, everything = self.agent.sites.info(self.site), self.channels.reshape(1, -1)
-        along = [size if axis == info.channel_axis else 1 for axis, size in enumerate(info.shape)]
         harms = []
         for block in Variants(self.agent, inputs, HARM[head], [self.site]).blocks():
-            held = (each[block.rows].reshape(-1, *along).to(self.mean.device) for each in sets)
+            held = (along(each[block.rows], info).to(self.mean.device) for each in sets)
             ablated = (torch.where(each, self.mean, block.activations[self.site]) for each in held)
             harms.append(
                 torch.cat([block.replace_each(self.site, everything, x) for x in ablated], 1)

@@ -108,14 +108,14 @@ def distil(
     state, and the student learns from all of them. The round with the best validation return wins.
     A student has no memory, so it cannot follow a teacher that depends on its own.
 
-    Args:
-        student: An `nn.Module` from the teacher's observations to logits or a continuous action, or
-            a scikit-learn decision tree, whose samples are weighted as in VIPER (Bastani et al.
-            2018). It is copied, and not changed.
-        steps: How many states each round adds.
-        episodes: How many episodes validate each round, and how many others score the winner.
-        epochs, learning_rate: For a network: passes over all states in each round, and Adam's rate.
-        seed: The held-out episodes are those that `mechrl.compare` plays with this seed.
+    `student` is an `nn.Module` from the teacher's observations to logits or a continuous action, or a
+    scikit-learn decision tree, whose samples are weighted as in VIPER (Bastani et al. 2018). It is
+    copied, and not changed. A network makes `epochs` passes over all states in each round, with Adam
+    at `learning_rate`.
+
+    Each round adds `steps` states and is validated on `episodes` episodes. As many others score the
+    winner: those that `mechrl.compare` plays with this `seed`. `act` is how the teacher plays; a
+    network samples its actions too if the teacher samples from logits.
     """
     require_positive(rounds=rounds, steps=steps, episodes=episodes, epochs=epochs)
     teacher = teacher if act is None else replace(teacher, act=act)

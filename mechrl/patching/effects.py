@@ -32,11 +32,27 @@ def by_either_side(
 
     Mining gives many states the same few partners, and pairs that share one are not independent.
     """
-    mean, low, high = estimate(episode)
     if partner is None:
-        return mean, low, high
-    _, other_low, other_high = estimate(partner)
+        return estimate(episode)
+    (mean, low, high), (_, other_low, other_high) = (
+        _for_uneven_episodes(estimate(ids), ids) for ids in (episode, partner)
+    )
     return mean, low.minimum(other_low), high.maximum(other_high)
+
+
+def _for_uneven_episodes(estimates: Estimates, episode: Int[Tensor, " pair"]) -> Estimates:
+    """With the degrees of freedom of Kish's effective number of episodes.
+
+    One episode that fails to swing up can be the partner in half of a pendulum's pairs, and then ten
+    episodes say about as much as three.
+    """
+    from scipy.special import stdtrit
+
+    mean, _, high = estimates
+    pairs = episode.unique(return_counts=True)[1].double()
+    effective = max(float(pairs.sum().square() / pairs.square().sum()), 2)
+    margin = (high - mean) * float(stdtrit(effective - 1, 0.975) / stdtrit(len(pairs) - 1, 0.975))
+    return mean, mean - margin, mean + margin
 
 
 @dataclass(frozen=True, eq=False, repr=False)

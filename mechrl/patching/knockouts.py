@@ -43,8 +43,8 @@ def knockout(
     one would cost nothing and flatter the chosen ones. The agent is run on the rollout's states, so
     the site need not have been recorded.
 
-    Args:
-        channels: Their numbers in the whole site, or a mask.
+    `channels` are numbers in the whole site, or a mask. A random draw may include chosen channels, so
+    with few channels the test is strict. The options of play are `mechrl.evaluate`'s.
     """
     require_positive(episodes=episodes)
     if not isinstance(site, str):

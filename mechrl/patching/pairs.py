@@ -22,6 +22,7 @@ def pairs_by_action(rollout: Rollout, pairs: int = 64, *, seed: int = 0) -> tupl
     """Random steps, each with the most alike step at which the agent acts otherwise.
 
     Returns `(clean, corrupt)`. Continuous actions differ if they are further apart than is typical.
+    Each side has its own recurrent state, and differs in more than what decides the action.
     """
     _require_rollout(rollout)
     sample = rollout[_candidates(torch.arange(len(rollout)), pairs, seed)]
@@ -46,17 +47,11 @@ def pairs_by_concept(
 
     Returns `(clean, corrupt)`, with the concept higher in `clean`.
 
-    Args:
-        concept: A name in `rollout.concepts`, or one number for each step.
-        apart: How much higher, at least. By default, one standard deviation.
-        match: The concepts to be alike in. By default all others, or else the observation.
+    `concept` is a name in `rollout.concepts`, or one number for each step. It is higher by at least
+    `apart`; by default, one standard deviation. `match` names the concepts to be alike in: by default
+    all others, or else the observation. Mined pairs differ in more than was asked for.
     """
-    _require_rollout(rollout)
-    values = as_tensor(rollout.concepts[concept] if isinstance(concept, str) else concept).double()
-    if values.shape != (len(rollout),):
-        raise ValueError(
-            f"A concept needs {len(rollout)} numbers, but has shape {tuple(values.shape)}."
-        )
+    values = concept_values(rollout, concept)
     labelled = (~values.isnan()).nonzero()[:, 0]
     rows = _candidates(labelled, pairs, seed)
     higher = values[rows] - values[rows, None]
@@ -89,6 +84,18 @@ def pairs_by_edit(obs: Any, edit: Callable[[Tree], Tree]) -> tuple[Any, Any]:
         name: obs.read(name) for name in obs.columns.keys() & {"step", "mask"}
     }
     return obs, Rollout.from_tensors({}, obs.episode, obs=edited, state=clean.state, **extras)
+
+
+def concept_values(rollout: Rollout, concept: Any) -> Float[Tensor, " step"]:
+    """A concept given by its name in the rollout, or by its numbers."""
+    _require_rollout(rollout)
+    values = as_tensor(rollout.concepts[concept] if isinstance(concept, str) else concept)
+    if values.shape != (len(rollout),):
+        raise ValueError(
+            f"A concept needs {len(rollout)} numbers, one for each step, but has shape "
+            f"{tuple(values.shape)}."
+        )
+    return values.cpu().double()
 
 
 def _require_rollout(rollout: Any) -> None:

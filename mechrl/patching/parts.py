@@ -1,10 +1,10 @@
-"""Cutting a site into the parts that a sweep changes one at a time."""
+"""Cutting a site into parts: channels, units, heads, tokens or positions."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from mechrl.core.agent import Agent
@@ -13,6 +13,23 @@ from mechrl.core.lens import PER_HEAD_HOOKS
 from mechrl.core.sites import Site, SiteInfo
 
 By: TypeAlias = Literal["site", "channel", "unit", "position", "head", "token", "direction"]
+
+
+def part_count(info: SiteInfo) -> int:
+    return info.shape[info.channel_axis] if info.shape else 1
+
+
+def along(values: Shaped[Tensor, "*each part"], info: SiteInfo) -> Tensor:
+    """One value per part, shaped to broadcast over rows of the site."""
+    shape = [size if axis == info.channel_axis else 1 for axis, size in enumerate(info.shape)]
+    return values.reshape((*values.shape[:-1], *shape))
+
+
+def by_part(
+    rows: Shaped[Tensor, "batch *site"], info: SiteInfo
+) -> Shaped[Tensor, "batch part entry"]:
+    moved = rows.movedim(info.channel_axis + 1, 1) if info.shape else rows
+    return moved.reshape(len(rows), part_count(info), -1)
 
 
 def cut(site: Site, info: SiteInfo, by: By) -> Int[Tensor, "*part entry"]:

@@ -24,7 +24,7 @@ from mechrl.patching import surgery
 from mechrl.patching.copying import copied
 from mechrl.patching.effects import Effects
 from mechrl.patching.flows import Follower
-from mechrl.patching.parts import channel_mask
+from mechrl.patching.parts import along, channel_mask
 from mechrl.patching.samples import sample
 from mechrl.patching.surgery import Kept
 
@@ -48,16 +48,15 @@ def prune(
     It is checked on `obs` to equal the agent with those channels ablated. That says nothing of how
     well it plays: see `mechrl.compare`. Channels are numbered afresh, in their old order.
 
-    Args:
-        keep: A circuit, or each site's kept channels as numbers or a mask. With `share`, each site's
-            score for each channel, or `Effects`, whose score is the mean size of the effect.
-        obs: The states to take means over and to check on: a rollout, or observations.
-        share: The share of each site's channels to keep, highest scores first.
-        value: What a removed channel is held at. "mean" is its mean at each position, as in
-            `ablate` and `knockout`; "channel_mean" is one number for all positions. The default is
-            a circuit's own constants, with which it was tested, and otherwise "mean".
-        pack: Rewrite very narrow convolutions in a form that is faster for batches on a CPU.
-        states: How many states to draw from a rollout.
+    `keep` is a circuit, or each site's kept channels as numbers or a mask. With `share`, that share
+    of each site's channels is kept, and `keep` holds a score for each channel, or is `Effects`, whose
+    score is the mean size of the effect. `obs` are observations or a rollout, of which `states` are
+    drawn.
+
+    `value` is what a removed channel is held at. "mean" is its mean over `obs` at each position, as
+    in `ablate` and `knockout`; "channel_mean" is one number for all positions; or "zero". The default
+    is a circuit's own constants, with which it was tested, and otherwise "mean". `pack` rewrites very
+    narrow convolutions in a form that is faster for batches on a CPU.
     """
     require_positive(states=states)
     if value is not None and value not in get_args(Held):
@@ -75,9 +74,8 @@ def prune(
     ablations: dict[str, Visitor] = {}
     for site, channels in kept.items():
         info = agent.sites.info(site)
-        along = [-1 if axis == info.channel_axis else 1 for axis in range(len(info.shape))]
         held = constants[site] if constants else _held(agent, inputs, info, value or "mean")
-        ablations[site] = partial(_hold, channels.view(along), held)
+        ablations[site] = partial(_hold, along(channels, info), held)
     whole = _copy(agent.network)
     _shrink(whole, inputs, kept, ablations)
     for layer in (

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.errors import NotApplicableError, require_positive
-from mechrl.core.inputs import as_tensor
+from mechrl.patching.pairs import concept_values
 from mechrl.rollouts.concepts import time_order
 from mechrl.rollouts.rollout import Rollout
 
@@ -31,18 +31,12 @@ def episodes_by_concept(
     Each pair ends at the first step at which the agent prefers different actions in the two, and is
     matched on its observations until then. No episode is used twice.
 
-    Args:
-        concept: A name in `rollout.concepts`, or one number for each step. It must not change
-            within an episode, except to NaN.
-        steps: End every pair after this many steps instead, whatever the agent does.
+    `concept` is a name in `rollout.concepts`, or one number for each step. It must not change within
+    an episode, except to NaN. With `steps`, every pair ends after that many instead, whatever the
+    agent does. Pairs may differ in more than the concept.
     """
     require_positive(pairs=pairs, steps=steps)
-    values = as_tensor(rollout.concepts[concept] if isinstance(concept, str) else concept).double()
-    if values.shape != (len(rollout),):
-        raise ValueError(
-            f"episodes_by_concept needs a concept for each of the {len(rollout)} steps, but got "
-            f"shape {tuple(values.shape)}."
-        )
+    values = concept_values(rollout, concept)
     order = time_order(rollout.episode, rollout.step)
     rollout = rollout[order]
     starts, lengths = stretches(rollout)

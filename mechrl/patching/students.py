@@ -131,8 +131,8 @@ class NetworkLearner:
             )
 
     def fit(self, states: Inputs, wanted: Output) -> Agent:
-        with forked_random_state(self.device), torch.enable_grad():
-            torch.manual_seed(int(torch.randint(2**31, (), generator=self.generator)))  # Dropout.
+        for_dropout = int(torch.randint(2**31, (), generator=self.generator))
+        with forked_random_state(self.device, for_dropout), torch.enable_grad():
             self.module.train()
             for _ in range(self.epochs):
                 order = torch.randperm(len(states), generator=self.generator)

@@ -40,12 +40,11 @@ def trace(
     so this finds what passes through memory, and not what would pass through the environment.
     Steps that repeat each other's evidence share the effect, and each may score little.
 
-    Args:
-        clean, corrupt: Parts of rollouts. Each run of consecutive steps in one pairs with the run
-            of the same length in the other. `episodes_by_concept` builds both.
-        sites: By default, the observation, the hidden layers and an LSTM's cell state.
-        target: By default, the preference for the clean episode's action over the corrupt one's.
-        lag: Read the target this many steps after the patch. By default, at the pair's last step.
+    `clean` and `corrupt` are parts of rollouts, as `episodes_by_concept` builds. Each run of
+    consecutive steps in one pairs with the run of the same length in the other. `sites` are by
+    default the observation, the hidden layers and an LSTM's cell state. `target` is by default the
+    preference for the clean episode's action over the corrupt one's. It is read `lag` steps after the
+    patch, or else at the pair's last step.
     """
     if not agent.recurrent:
         raise NotApplicableError("This agent has no memory to trace. Use patching.sweep.")

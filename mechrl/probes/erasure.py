@@ -39,7 +39,7 @@ class Eraser(Stored):
 
 
 class Erase(Edit):
-    """The edit that applies an `Eraser` at its site."""
+    """The edit that applies an `Eraser` at its site. `carry` and `when` are as for any `Edit`."""
 
     def __init__(self, eraser: Eraser, *, carry: bool = False, when: When = None) -> None:
         super().__init__(eraser.site, eraser, carry=carry, when=when)
@@ -62,10 +62,9 @@ def leace(
     A later layer may still recover the concept non-linearly, and whatever is correlated with it in
     this rollout is partly erased too.
 
-    Args:
-        concept: A name in `rollout.concepts`, labels, or several of either as a list or dict.
-        shrinkage: A share of the mean variance to add to each feature's. Without it, a unit that
-            hardly varies here can make the edit huge in other states. The erasure is exact anyway.
+    `concept` is a name in `rollout.concepts`, labels, or several of either as a list or dict.
+    `shrinkage` is a share of the mean variance to add to each feature's. Without it, a unit that
+    hardly varies here can make the edit huge in other states. The erasure is exact anyway.
     """
     if not shrinkage >= 0:
         raise ValueError(f"shrinkage must be at least 0, but got {shrinkage}.")

@@ -12,9 +12,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from mechrl.core.direction import Direction
-from mechrl.core.errors import require_memory, require_positive
+from mechrl.core.errors import require_positive
 from mechrl.core.files import PathLike, Stored
-from mechrl.probes.features import Features, narrowed
+from mechrl.probes.features import Features, narrowed, require_room
 from mechrl.probes.labels import Split
 from mechrl.probes.probe import Probe
 from mechrl.probes.probe_set import ProbeSet
@@ -77,12 +77,10 @@ class ProbeEstimator(BaseEstimator):  # type: ignore[misc]
         X, y = validate_data(self, X, as_array(y), dtype=FLOATS, multi_output=True, **checks)
         if not isinstance(y, np.ndarray):
             raise TypeError(f"y must be a dense array, but is a {type(y).__name__}.")
-        width = min(X.shape[1], max(len(X), 512))
         require_positive(folds=self.folds)
-        require_memory(
-            8 * (self.folds + 5) * width**2, "This probe", "Use probes.fit with max_features=."
-        )
-        return narrowed(Features(self.site, [_as_tensor(X, shape)]), None), y
+        features = Features(self.site, [_as_tensor(X, shape)])
+        require_room(features, None, self.folds, "Use probes.fit with max_features=.")
+        return narrowed(features, None), y
 
     def _split(self, rows: int, groups: Any, tuned: bool) -> Split:
         """Whole groups in each fold, or else blocks of rows; one fold if nothing is tuned."""

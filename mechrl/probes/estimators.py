@@ -33,11 +33,9 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-5}
 class RidgeProbe(RegressorMixin, ProbeEstimator):  # type: ignore[misc]
     """Ridge regression from activations to one quantity or several.
 
-    Args:
-        alpha: As in scikit-learn's `Ridge`. By default it is tuned for each target, on held-out
-            `groups` (episodes) or, without those, on contiguous blocks of rows.
-        folds: How many folds tune the penalty.
-        site: Where the activations come from, for `direction` and `save`.
+    `alpha` is as in scikit-learn's `Ridge`. By default it is tuned for each target, over `folds` of
+    held-out `groups` (episodes) or, without those, of contiguous blocks of rows. `site` says where
+    the activations come from, for `direction` and `save`. Unlike `fit`, it runs no control.
     """
 
     def __init__(
@@ -95,12 +93,10 @@ class LogisticProbe(ClassifierMixin, ProbeEstimator):  # type: ignore[misc]
 
     Many concepts in one fit share each pass over the data, which is much faster than a fit for each.
 
-    Args:
-        C: As in scikit-learn's `LogisticRegression`. By default it is tuned for each concept, on
-            held-out `groups` (episodes) or, without those, on contiguous blocks of rows.
-        class_weight: None, "balanced" as in `probes.fit`, or a weight for each class.
-        folds: How many folds tune the penalty.
-        site: Where the activations come from, for `direction` and `save`.
+    `C` is as in scikit-learn's `LogisticRegression`. By default it is tuned for each concept, over
+    `folds` of held-out `groups` (episodes) or, without those, of contiguous blocks of rows.
+    `class_weight` is None, "balanced" as in `fit`, or a weight for each class. `site` says where the
+    activations come from, for `direction` and `save`. Unlike `fit`, it runs no control.
     """
 
     def __init__(

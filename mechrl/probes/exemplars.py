@@ -51,7 +51,8 @@ class Leaf(Stored):
             total, squares = total + shifted.sum(0), squares + shifted.square_().sum(0)
         shift = total / len(rollout)
         std = (squares / len(rollout) - shift.square()).clamp_min(0).sqrt()
-        names = list(entry_names(first, rollout.settings.get("env", ""))) if name == "obs" else []
+        env = rollout.settings.get("obs_of", "")
+        names = list(entry_names(first, env)) if name == "obs" else []
         names = names or [f"{name}[{entry}]" for entry in range(first.numel() * (first.ndim < 3))]
         return cls(low, high, first[0] + shift, std, names or None, rollout.channel_axis(name))
 
@@ -93,10 +94,9 @@ def prototypes(
 
     There are fewer if the feature fires in fewer episodes. The extremes need not be typical of it.
 
-    Args:
-        feature: A unit or channel such as `Site("conv2")[3]`, which is averaged over its positions,
-            or a Direction. A site that was not recorded is computed by the rollout's agent.
-        lowest: Whether to find the steps that excite it least.
+    `feature` is a Direction, or a unit or channel such as `Site("conv2")[3]`, which is averaged over
+    its positions. A site that was not recorded is computed by the rollout's agent. `lowest` finds the
+    steps that excite it least.
     """
     require_positive(k=k)
     if len(rollout) == 0:
@@ -104,6 +104,7 @@ def prototypes(
     name = site_of(feature)
     shape = rollout.sites.get(name)
     if rollout.agent and (shape is None or name in rollout.settings.get("pooled", ())):
+        rollout.agent.require_own(rollout)
         activations = excitation(rollout.agent, rollout, feature)
     else:
         target = as_target(feature, rollout.columns[rollout.site_column(name)].shape[1:])
@@ -142,10 +143,11 @@ def describe(feature: Feature) -> str:
 
 def as_target(feature: Feature, shape: torch.Size) -> SiteTarget:
     if isinstance(feature, Direction):
-        if feature.basis.shape[1:] != shape:
+        own = feature.basis.shape[1:]
+        if own != shape and not (len(own) == 1 and own[0] in (*shape[:1], *shape[-1:])):
             raise ValueError(
                 f"The direction has shape {tuple(feature.basis.shape[1:])}, but {feature.site!r} has "
-                f"shape {tuple(shape)}."
+                f"shape {tuple(shape)}. It must match, or have one entry per channel."
             )
         return targets.direction(feature)
     site = as_site(feature)

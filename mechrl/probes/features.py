@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechrl.core import tree
-from mechrl.core.errors import DivergedError, UnknownNameError
+from mechrl.core.errors import DivergedError, UnknownNameError, require_memory
 from mechrl.engine.kernels import linear
 from mechrl.rollouts.rollout import Column, Rollout
 
@@ -20,6 +20,8 @@ BATCH_ENTRIES = 2_000_000
 # A matrix up to this size is kept between passes, and a larger one is read again for each.
 KEPT_ENTRIES = 128_000_000
 ROWS_FOR_ORIGIN = 256
+# Up to this width the dual form saves nothing, however few the samples.
+ALWAYS_NARROW = 512
 # The principal subspace is found on this many samples for each of its dimensions.
 SAMPLES_PER_COMPONENT = 5
 
@@ -141,9 +143,20 @@ class Components(Features):
 
 def narrowed(features: Features, most: int | None, seed: int = 0) -> Features:
     """`features` with no more columns than `most`, nor than they have samples."""
-    limit = min(most or features.width, features.width)
-    is_narrow = features.width <= min(limit, max(features.count, 512))
-    return features if is_narrow else Components(features, limit, seed)
+    width = _narrowed_width(features, most)
+    return features if width == features.width else Components(features, width, seed)
+
+
+def require_room(
+    features: Features, most: int | None, folds: int, remedy: str = "Lower max_features."
+) -> None:
+    """Refuse features whose moments for each fold would not fit in memory, once `narrowed`."""
+    size = 8 * (folds + 5) * _narrowed_width(features, most) ** 2
+    require_memory(size, f"Probing {features.name}", remedy)
+
+
+def _narrowed_width(features: Features, most: int | None) -> int:
+    return min(features.width, most or features.width, max(features.count, ALWAYS_NARROW))
 
 
 def _principal_subspace(source: Features, rank: int, seed: int) -> Float[Tensor, "rank feature"]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mechrl.core.agent import Agent
-from mechrl.core.errors import require_memory, require_positive
+from mechrl.core.errors import require_positive
 from mechrl.probes import metrics
 from mechrl.probes.crossfit import Fitted, Task, cross_fit
-from mechrl.probes.features import Features, Read, narrowed
+from mechrl.probes.features import Features, Read, narrowed, require_room
 from mechrl.probes.labels import (
     ConceptChoice,
     Kinds,
@@ -48,20 +48,17 @@ def fit(
 
     A score shows that a concept can be read from a site, not that the agent uses it.
 
-    Args:
-        concepts: Labels by name, or names in `rollout.concepts`; by default, all of those. NaN or
-            None is a missing label.
-        sites: By default, every recorded site.
-        kind: "regression" or "classes", for all concepts or by name. Otherwise text, two values,
-            and integers with up to ten values are classes.
-        read: A feature map "flat", "pooled" over positions, or by "position" against a map of labels.
-        agent: The agent whose untrained copies are a control; by default, the one that was recorded.
-        untrained: How many untrained copies to probe. They differ by more than episodes do, so it
-            takes two or more to call a concept learned.
-        observation: Whether to probe the raw observation. Shuffled labels are always probed.
-        penalty: A fixed `alpha` (one over `C` for classes) in place of one tuned on other episodes.
-        max_features: A wider site is read through this many principal components, which is exact
-            if there are no more steps than that.
+    `concepts` are labels by name, or names in `rollout.concepts`, with NaN or None for a missing
+    label. By default they are all of the rollout's, and `sites` are all that were recorded. `kind` is
+    "regression" or "classes", for all concepts or by name; otherwise text, two values, and integers
+    with up to ten values are classes. A feature map is `read` "flat", "pooled" over positions, or by
+    "position" against a map of labels. A site wider than `max_features` is read through that many
+    principal components, which is exact if there are no more steps than that. `penalty` is a fixed
+    `alpha` (one over `C` for classes) in place of one tuned on other episodes.
+
+    The controls are shuffled labels, the raw `observation`, and `untrained` copies of `agent`, by
+    default the recorded one. Copies differ by more than episodes do, so it takes two or more to call
+    a concept learned.
     """
     require_positive(folds=folds, max_features=max_features)
     if folds < 2 or (penalty is not None and not penalty > 0):
@@ -76,8 +73,7 @@ def fit(
     descriptions: dict[str, str] = {}
 
     def probe(source: Features, shuffled: bool = False) -> dict[str, Fitted]:
-        width = min(source.width, max_features or source.width, max(source.count, 512))
-        require_memory(8 * (folds + 5) * width**2, f"Probing {source.name}", "Lower max_features.")
+        require_room(source, max_features, folds)
         source = narrowed(source, max_features, seed)
         descriptions.setdefault(source.name, source.description)
         return {k: v for task in tasks for k, v in cross_fit(source, task, shuffled).items()}

@@ -85,9 +85,11 @@ def read_concepts(
     return usable, skipped
 
 
-def one_concept(rollout: Rollout, concept: Any, kind: Kind | None = None) -> Concept:
+def one_concept(
+    rollout: Rollout, concept: Any, kind: Kind | None = None, positions: Sequence[int] = ()
+) -> Concept:
     """A concept given by its name in the rollout, or by its labels."""
-    found, _ = read_concepts(rollout, as_choice(concept), kind)
+    found, _ = read_concepts(rollout, as_choice(concept), kind, positions)
     if len(found) > 1:
         raise ValueError(f"This takes one concept, with one label per step, but got {len(found)}.")
     return found[0]

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
+from mechrl.core.actions import advantages
 from mechrl.engine.kernels import linear
 from mechrl.engine.moments import Moments
 from mechrl.probes.crossfit import Folds
@@ -43,16 +44,17 @@ def held_out_tally(
 ) -> Float[Tensor, "step statistic"]:
     """Each step's tally under a lens that was neither fitted nor tuned to its episode."""
     folds = Folds(features, split)
-    labels, to_outputs = _regression_labels(decisions)
+    labels = _regression_labels(decisions)
     centre, scale = labels.mean(0), folds.scale()
     moments = folds.moments(labels - centre)
     ridge = fit_ridge(moments, scale)
     weights, bias = ridge.weights[:-1, :, 0], ridge.bias[:-1, :, 0] + centre
     # Regression finds an exact linear head, which descent on a saturated softmax only nears.
-    regression = _tally(folds, decisions, Lenses(to_outputs.T @ weights, bias @ to_outputs))
+    regression = _tally(folds, decisions, Lenses(weights, bias))
     is_exact = decisions.metric == KL and regression[:, 1].mean() < EXACT_KL
+    is_regression = decisions.metric != KL and decisions.legal.all() and not decisions.clipped.any()
     tallies = []
-    if not is_exact and (decisions.metric == KL or not decisions.legal.all()):
+    if not (is_exact or is_regression):
         for lenses in _descend(folds, decisions, sum(moments[1:], moments[0]), scale, len(bias)):
             tallies.append(_tally(folds, decisions, lenses))
             if tallies[-1][:, 1].sum() > WORSE * min(each[:, 1].sum() for each in tallies):
@@ -88,21 +90,11 @@ def repeated_share(features: Features, split: Split) -> float:
     return int(counts[torch.stack(own).amax(0) < counts].sum()) / len(state)
 
 
-def _regression_labels(decisions: Decisions) -> tuple[Tensor, Float[Tensor, "label output"]]:
-    """What to regress on, and the map from that to the policy's outputs.
-
-    The level of the Q-values dwarfs their differences, which decide the action, so the two get
-    their own penalties.
-    """
+def _regression_labels(decisions: Decisions) -> Float[Tensor, "step output"]:
     values, legal = decisions.values, decisions.legal
-    _, parts, choices = values.shape
-    to_outputs = torch.eye(parts * choices).double()
-    if not decisions.discrete:
-        return values.flatten(1), to_outputs
-    level = values.where(legal, 0.0).sum(-1) / legal.sum(-1)
-    gaps = (values - level[..., None]).where(legal, 0.0).flatten(1)
-    spread = torch.eye(parts).double().repeat_interleave(choices, dim=1)
-    return torch.cat([gaps, level], dim=1), torch.cat([to_outputs, spread])
+    return (advantages(values, legal).where(legal, 0.0) if decisions.discrete else values).flatten(
+        1
+    )
 
 
 def _tally(folds: Folds, decisions: Decisions, lenses: Lenses) -> Float[Tensor, "step statistic"]:

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Patch
-from mechrl.core.errors import NotApplicableError, require_memory, require_positive
+from mechrl.core.errors import NotApplicableError, require_positive
 from mechrl.core.inputs import Inputs
 from mechrl.core.intervals import jackknife, sum_by
 from mechrl.core.output import Output
 from mechrl.core.result import Result
+from mechrl.engine.acting import acting_sites, spaced
 from mechrl.probes.decisions import Decisions
-from mechrl.probes.features import Features, Read, narrowed
+from mechrl.probes.features import Features, Read, narrowed, require_room
 from mechrl.probes.fitting import recorded_sites
 from mechrl.probes.labels import Split
 from mechrl.probes.lens_fit import constant_tally, held_out_tally, repeated_share
@@ -27,9 +28,6 @@ from mechrl.rollouts.rollout import Rollout
 if TYPE_CHECKING:
     import altair as alt
     import pandas as pd
-
-# States on which to find out which sites the policy reads.
-TRIAL_ROWS = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,14 +59,18 @@ class LensScores(Result):
 
         def statistics(sums: Tensor) -> Tensor:
             steps, error, agreements = sums.unbind(-1)
-            return torch.stack([error / steps, agreements / steps, 1 - error / error[..., -1:]], -1)
+            return torch.stack([error / steps, agreements / steps, error / error[..., -1:]], dim=-1)
 
-        bounds = {"error": (0, None), "agreement": (0, 1), "explained": (None, 1)}
-        estimates = torch.stack(jackknife(self.tallies, statistics))
+        error, agreement, left = torch.stack(jackknife(self.tallies, statistics)).unbind(-1)
+        estimates = {
+            "error": _on_log_scale(error),
+            "agreement": agreement.clamp(0, 1),
+            "explained": 1 - _on_log_scale(left)[[0, 2, 1]],
+        }
         columns = {
-            name + end: estimates[row, :, column].clamp(*limits).numpy()
-            for column, (name, limits) in enumerate(bounds.items())
-            for row, end in enumerate(("", "_low", "_high"))
+            name + end: column.numpy()
+            for name, estimate in estimates.items()
+            for end, column in zip(("", "_low", "_high"), estimate, strict=True)
         }
         is_control = [False] * len(self.sites) + [True] * len(self.controls)
         frame = pd.DataFrame(
@@ -100,16 +102,13 @@ def head_lens(
     This is the logit lens. Outside a residual stream, layers of one width need not share a basis, so
     a poor score does not show that the decision is absent: ask `tuned_lens`.
 
-    Args:
-        sites: By default, the hidden layers. They need not be recorded.
-        into: By default, the last hidden layer through which all of the decision passes. Whatever
-            follows it still runs, a transformer's final norm included.
-        agent: By default, the one that was recorded.
+    `sites` are by default the hidden layers, and need not be recorded. They go in at `into`, by
+    default the last hidden layer through which all of the decision passes. Whatever follows it still
+    runs, a transformer's final norm included. `agent` is by default the recorded one.
     """
     rollout, agent = with_agent(rollout, agent)
     split = _split(rollout, 5, seed)
-    spread = torch.linspace(0, len(rollout) - 1, TRIAL_ROWS).long()
-    trial = replace(inputs_of(agent, rollout[spread]), mask=None)
+    trial = replace(inputs_of(agent, rollout[spaced(len(rollout))]), mask=None)
     into = _head_input(agent, trial, into)
     reasons = {str(site): _why_not(agent, trial, str(site), into) for site in agent.resolve(sites)}
     names = [site for site, reason in reasons.items() if reason is None]
@@ -152,26 +151,24 @@ def tuned_lens(
 
     It shows where the decision can first be read linearly, not that the agent reads it there.
 
-    Args:
-        sites: By default, every recorded site.
-        policy: The outputs to predict, a row for each step; by default, the recorded agent's.
-        read: A feature map "flat", or "pooled" over positions.
-        observation: Whether to fit a lens to the raw observation too.
-        max_features: A wider site is read through this many principal components.
+    The intervals cannot cover kinds of episode that the rollout lacks, so record many.
+
+    `sites` are by default all that were recorded, and the raw `observation` gets a lens too. `policy`
+    holds the outputs to predict, a row for each step; by default, the recorded agent's. A feature map
+    is `read` "flat" or "pooled" over positions, and a site wider than `max_features` through that
+    many principal components.
     """
     require_positive(max_features=max_features)
     sources = [whole_steps(rollout, site, read) for site in recorded_sites(rollout, sites)]
     controls = [Features.of(rollout, "obs")] if observation and "obs" in rollout.trees else []
-    split, decisions = _split(rollout, folds, seed), Decisions.of(policy or _policy(rollout))
+    split = _split(rollout, folds, seed)
+    decisions = Decisions.of(policy or _policy(rollout)).with_clipping()
     if len(decisions.values) != len(rollout):
         raise ValueError(f"policy= has {len(decisions.values)} rows, for {len(rollout)} steps.")
     tallies, descriptions, repeated = [], [], []
     with progress_bar(len(sources + controls), "site", "Fitting lenses", progress) as bar:
         for source in sources + controls:
-            width = min(source.width, max_features or source.width, max(source.count, 512))
-            require_memory(
-                8 * (folds + 5) * width**2, f"A lens at {source.name}", "Lower max_features."
-            )
+            require_room(source, max_features, folds)
             features = narrowed(source, max_features, seed)
             tallies.append(held_out_tally(features, decisions, split))
             descriptions.append(features.description)
@@ -188,6 +185,13 @@ def tuned_lens(
         dict(zip(names + raw, repeated, strict=True)),
         settings={**rollout.settings, "lens": "tuned", "folds": folds, "probe_seed": seed},
     )
+
+
+def _on_log_scale(estimates: Float[Tensor, "3 arm"]) -> Float[Tensor, "3 arm"]:
+    """Most of an error comes from a few episodes, so its interval must reach further up than down."""
+    value, _, high = estimates
+    factor = ((high - value) / value).where(value > 0, 0.0).exp()
+    return torch.stack([value, value / factor, value * factor])
 
 
 def _split(rollout: Rollout, folds: int, seed: int) -> Split:
@@ -210,14 +214,14 @@ def _policy(rollout: Rollout) -> Output:
     return Output.concatenate(actions)
 
 
-def _swap(agent: Agent, trial: Inputs, site: str) -> tuple[bool, bool]:
-    """With `site` taken from other states: whether the decision moves, and whether it is theirs."""
+def _sets_decision(agent: Agent, trial: Inputs, site: str) -> bool:
+    """Whether, with `site` taken from other states, the decision is theirs."""
     output, cache = agent.run_with_cache(trial, sites=site)
     usual = Decisions.of(output).values
     swapped = Decisions.of(agent.edited(Patch(site, cache[site].roll(1, 0))).run(trial)).values
     theirs = usual.roll(1, 0)
     moved, missed = ((swapped - other).abs().max() for other in (usual, theirs))
-    return bool(moved > 1e-3 * (theirs - usual).abs().max()), bool(missed < 1e-3 * moved)
+    return bool(missed < 1e-3 * moved)
 
 
 def _head_input(agent: Agent, trial: Inputs, into: str | None) -> str:
@@ -228,7 +232,7 @@ def _head_input(agent: Agent, trial: Inputs, into: str | None) -> str:
         # The tanh that squashes a continuous action is part of the head.
         candidates = [site for site in candidates if agent.sites[site] != output.action.shape[1:]]
     for site in candidates:
-        if _swap(agent, trial, site)[1]:
+        if _sets_decision(agent, trial, site):
             return agent.sites.info(site).name
     raise NotApplicableError(
         "The head lens needs a site that alone sets the decision, and on these states "
@@ -239,7 +243,7 @@ def _head_input(agent: Agent, trial: Inputs, into: str | None) -> str:
 
 def _why_not(agent: Agent, trial: Inputs, site: str, into: str) -> str | None:
     order, shape = list(agent.sites), agent.sites[into]
-    if not _swap(agent, trial, site)[0]:
+    if not acting_sites(agent, trial, [site], carry=False):
         return "the policy does not read it"
     if order.index(agent.sites.info(site).name) > order.index(into):
         return f"it comes after {into}"

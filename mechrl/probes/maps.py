@@ -74,12 +74,12 @@ def state_map(
 ) -> StateMap:
     """Lay the states out in two dimensions. It suggests what to probe for, and tests nothing.
 
-    Args:
-        colour: A concept's name, "action", "value", "reward", "episode", "step", or a label for each
-            step. A cluster that is one episode is no finding, so look at "episode" too.
-        method: "pca" is fitted to all steps. "tsne" keeps neighbours, and not distances or sizes.
-        kind: "classes" or "regression", where the colour's kind is not the one that `fit` infers.
-        points: How many steps to show, drawn at random.
+    `colour` is a concept's name, "action", "value", "reward", "episode", "step", or a label for each
+    step. A cluster that is one episode is no finding, so look at "episode" too. `kind` is "classes"
+    or "regression", where the colour's is not the one that `fit` infers.
+
+    The `method` "pca" is fitted to all steps; "tsne" keeps neighbours, and not distances or sizes.
+    Only `points` steps are shown, drawn at random.
     """
     require_positive(points=points)
     if method not in get_args(Method):

@@ -74,13 +74,12 @@ def maximise(
     far above `largest_seen`. Bytes are rounded before they are scored, and other integers, which are
     taken for categories, stay as they are in the best real step.
 
-    Args:
-        feature: As for `prototypes`.
-        state: The memory to hold fixed, which a recurrent agent needs: "initial", "recorded" for
-            that of the best real step, or a state with one row.
-        bounds: An observation space, `(low, high)`, or a dict of those. By default, and where they
-            are infinite, the range in the rollout: of each entry of a vector, or of a whole picture.
-        agent: By default, the one that was recorded.
+    `feature` is as for `prototypes`, and `agent` is by default the recorded one. A recurrent agent
+    needs `state`, the memory to hold fixed: "initial", "recorded" for that of the best real step, or
+    a state with one row. `bounds` is an observation space, `(low, high)`, or a dict of those. By
+    default, and where they are infinite, they are the range in the rollout: of each entry of a
+    vector, or of a whole picture. The first of the `starts` is the best real step, and the rest are
+    noise.
     """
     require_positive(starts=starts, steps=steps)
     rollout, agent = with_agent(rollout, agent)

@@ -20,7 +20,8 @@ from mechrl.rollouts.rollout import Rollout
 def cav(rollout: Rollout, site: str, concept: Any) -> Direction:
     """The concept activation vector: the activations' covariance with a quantity or a yes-or-no.
 
-    `concept` is a name in `rollout.concepts`, or one label per step.
+    `concept` is a name in `rollout.concepts`, or one label per step. The vector also holds whatever
+    is correlated with the concept in this rollout.
     """
     features, label = Features.of(rollout, site), as_one_column(one_concept(rollout, concept))
     samples = (~label.isnan()).nonzero()[:, 0]

@@ -64,6 +64,7 @@ class ProbeScores(Result):
         return self.probes[site][concept]
 
     def direction(self, site: str, concept: str) -> Direction:
+        """The way in which that probe's reading grows. To steer the concept, prefer `cav`."""
         return self.probe(site, concept).direction()
 
     def to_frame(self) -> "pd.DataFrame":

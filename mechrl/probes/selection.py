@@ -12,7 +12,7 @@ from mechrl.engine.moments import Moments
 from mechrl.probes import metrics
 from mechrl.probes.crossfit import Folds, Task, cross_fit
 from mechrl.probes.features import Features, Read
-from mechrl.probes.labels import Concept, Kind, Split, read_concepts
+from mechrl.probes.labels import Concept, Kind, Split, one_concept
 from mechrl.probes.probe import likeliest
 from mechrl.probes.sparse_scores import SparseScores
 from mechrl.rollouts.rollout import Rollout
@@ -25,8 +25,8 @@ ROWS_SCORED_AT_ONCE = 2048
 @torch.no_grad()
 def sparse(
     rollout: Rollout,
-    concept: Any,
     site: str,
+    concept: Any,
     *,
     units: int = 16,
     kind: Kind | None = None,
@@ -40,12 +40,10 @@ def sparse(
     Units are chosen within each training fold, so the held-out scores owe nothing to the choice.
     Of units that copy each other only one is named, so others may carry the concept as well.
 
-    Args:
-        concept: A name in `rollout.concepts`, or labels. NaN or None is a missing label.
-        units: The most units to choose.
-        kind: "regression" or "classes"; by default, as in `probes.fit`.
-        read: For a feature map, "pooled" or "position" chooses channels, and "flat" single entries.
-        controls: How many random sets of units to score. Units that never vary are not drawn.
+    `concept` is a name in `rollout.concepts`, or labels, with NaN or None for a missing one; `kind`
+    is as in `fit`. At most `units` are chosen. In a feature map they are channels if `read` is
+    "pooled" or "position", and single entries if it is "flat". Beside them stand `controls` random
+    sets, drawn from the units that vary.
     """
     require_positive(units=units, controls=controls, folds=folds)
     if folds < 2:
@@ -53,10 +51,7 @@ def sparse(
     features = Features.of(rollout, site, read)
     remedy = "Choose channels with read='pooled', or a narrower site."
     require_memory(8 * (2 * folds + 6) * features.width**2, f"Choosing units of {site}", remedy)
-    chosen = concept if isinstance(concept, str | dict) else {"concept": concept}
-    (target, *others), _ = read_concepts(rollout, chosen, kind, features.positions)
-    if others:
-        raise ValueError(f"A sparse probe takes one concept, but got {len(others) + 1}.")
+    target = one_concept(rollout, concept, kind, features.positions)
     episode = rollout.episode.repeat_interleave(features.positions.numel())
     split = Split.of(episode, ~target.values.isnan(), folds, seed)
     batches, is_class = Folds(features, split), target.classes is not None

@@ -41,10 +41,12 @@ class Sensitivity(Result):
 
     @property
     def score(self) -> float:
+        """The TCAV score: the share of steps at which more of the concept raises the target."""
         return float(self.shares[0].mean())
 
     @property
     def estimate(self) -> Estimate:
+        """The mean sensitivity, with its interval over the groups."""
         return mean_estimate(self.values[0])
 
     @property

@@ -93,13 +93,11 @@ def cka(
     in time raises the score. With one step to an episode, that is the unbiased HSIC estimator. CKA
     follows the directions of greatest variance, which need not be those that the policy uses.
 
-    Args:
-        other: An agent to replay on these states, or a replay of them. By default the rollout's
-            sites are compared with each other.
-        sites: By default, every recorded site. "obs" is the raw observation.
-        other_sites: By default `sites`, or else the other side's recorded sites or hidden layers.
-        read: A feature map "flat", or "pooled" over positions.
-        batch_size: Steps are dealt at random into batches of this size, and paired within them.
+    `other` is an agent to replay on these states, or a replay of them; without it, the rollout's
+    sites are compared with each other. `sites` are by default all that were recorded, and "obs" is
+    the raw observation. `other_sites` are by default `sites`, or else the other side's recorded sites
+    or hidden layers. A feature map is `read` "flat" or "pooled" over positions. Steps are dealt at
+    random into batches of `batch_size`, and paired within them.
     """
     require_positive(batch_size=batch_size)
     episodes = len(rollout.episode.unique())

@@ -23,7 +23,9 @@ def with_agent(rollout: Rollout, agent: Agent | None) -> tuple[Rollout, Agent]:
         raise ValueError("This runs the network, and the rollout has none. Pass agent=.")
     if len(rollout) == 0:
         raise ValueError("The rollout has no steps: the mask or slice left none.")
-    if agent is not rollout.agent and agent.recurrent:
+    if agent is rollout.agent:  # Its module may have been trained further since.
+        agent.require_own(rollout)
+    elif agent.recurrent:
         rollout = replay(agent, rollout, sites=[], progress=False)
     return rollout, agent
 

@@ -1,22 +1,11 @@
-"""Removing an agent's reliance on a concept: ClArC (Anders et al., 2022; Dreyer et al., 2024).
+"""Removing an agent's reliance on a concept: ClArC (Anders et al., 2022; Dreyer et al., 2024)."""
 
-Each method takes the concept's pattern, as `probes.cav` gives it. `over` says how that is laid on
-a site with positions, such as a feature map:
-
-- "positions": the pattern is summed over positions, and each position is treated on its own.
-- "max": as in the papers, each channel's maximum is read, and all positions are shifted alike.
-- "site": the pattern is one vector in the whole flattened site.
-"""
-
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, Unpack, get_args
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn import functional
 
 from mechrl.core.agent import Agent
 from mechrl.core.direction import Direction
@@ -25,24 +14,14 @@ from mechrl.core.errors import (
     DivergedError,
     NotApplicableError,
     UnknownNameError,
-    require_positive,
 )
-from mechrl.core.inputs import Context, Inputs, as_tensor
-from mechrl.core.output import Output
-from mechrl.core.step import tracking_gradients
-from mechrl.steering.tuning import States, departure, trainable_action
-from mechrl.steering.weights import weights_of
+from mechrl.core.inputs import Context, Inputs
+from mechrl.core.tree import Tree
+from mechrl.steering.fine_tuning import Tuning, fine_tune
+from mechrl.steering.tuning import States
 
 Over: TypeAlias = Literal["positions", "max", "site"]
 Levels: TypeAlias = Float[Tensor, "batch position rank"]
-# Given the tuned agent's output, and which rows of the states it is for.
-Loss: TypeAlias = Callable[[Output, Tensor], Tensor]
-# Given the tuned agent, a batch, the task's loss on that batch, and a source of randomness.
-Objective: TypeAlias = Callable[
-    [Agent, Inputs, Callable[[Output], Tensor], torch.Generator], Tensor
-]
-
-OVER = ("positions", "max", "site")
 
 
 class _Concept:
@@ -51,8 +30,8 @@ class _Concept:
     def __init__(self, agent: Agent, direction: Direction, over: Over) -> None:
         if not isinstance(direction, Direction):
             raise TypeError(f"ClArC takes a Direction, as from probes.cav, but got {direction!r}.")
-        if over not in OVER:
-            raise UnknownNameError("over=", over, OVER)
+        if over not in get_args(Over):
+            raise UnknownNameError("over=", over, get_args(Over))
         self.agent, self.over, self.info = agent, over, agent.sites.info(direction.site)
         self.site, shape, basis = self.info.name, self.info.shape, direction.basis
         if basis.shape[1:] == shape:
@@ -95,14 +74,21 @@ class _Concept:
         return (vectors.sum(1, keepdim=True) if self.over == "max" else vectors) @ self.basis.T
 
 
-def p_clarc(agent: Agent, direction: Direction, clean: Any, *, over: Over = "positions") -> Agent:
+def p_clarc(
+    agent: Agent, direction: Direction, clean: Any, *, over: Over = "positions", state: Tree = None
+) -> Agent:
     """Hold the concept at its mean level in the `clean` states, which lack it. Nothing is trained.
 
     The new agent carries an edit, which `fold` can move into the weights unless `over` is "max".
     Whatever else is written along the direction is lost too.
+
+    `direction` is the concept's pattern, as `probes.cav` gives it. `over` says how that is laid on a
+    site with positions, such as a feature map. With "positions" it is summed over them, and each is
+    treated on its own. With "max", as in the papers, each channel's maximum is read and all positions
+    are shifted alike. With "site" it is one vector in the whole flattened site.
     """
     concept = _Concept(agent, direction, over)
-    level = concept.mean_level(States(agent, "clean", clean))
+    level = concept.mean_level(States(agent, "clean", clean, state))
     return agent.edited(Edit(concept.site, partial(concept.held_at, level)))
 
 
@@ -114,19 +100,23 @@ def a_clarc(
     *,
     over: Over = "positions",
     level: Literal["drawn", "mean"] = "drawn",
-    **tuning: Any,
+    state: Tree = None,
+    **tuning: Unpack[Tuning],
 ) -> Agent:
     """Fine-tune the agent to act alike on `clean` states with and without the concept added.
 
-    Args:
-        cued: States that have the concept.
-        level: Add it as it is in a cued state "drawn" at random, or at its "mean" as the papers do.
-            The mean spreads a local cue thinly over a feature map, so it teaches little there.
-        tuning: The options of `fine_tune`.
+    The concept is added as it is in the `cued` states, which have it: at the `level` of one "drawn"
+    at random, or at their "mean" as the papers do. The mean spreads a local cue thinly over a feature
+    map, so it teaches little there. `over` and `state` are as for `p_clarc`.
+
+    Only the weights that the direction's site does not depend on are trained, for `steps` (300) at
+    `learning_rate` (0.001), with batches drawn by `seed`. The task is to keep the agent's own outputs
+    on `clean`, unless there are `labels`, an action for each state, or a `loss(output, rows)`, where
+    `rows` indexes the states.
     """
     if level not in ("drawn", "mean"):
         raise UnknownNameError("level", level, ("drawn", "mean"))
-    concept, source = _Concept(agent, direction, over), States(agent, "cued", cued)
+    concept, source = _Concept(agent, direction, over), States(agent, "cued", cued, state)
     mean = concept.mean_level(source) if level == "mean" else None
 
     def objective(tuned: Agent, batch: Inputs, task: Any, generator: torch.Generator) -> Tensor:
@@ -137,7 +127,7 @@ def a_clarc(
 
         return task(tuned.run(batch)) + task(tuned.edited(Edit(concept.site, add)).run(batch))
 
-    return fine_tune(agent, concept.site, clean, objective, **tuning)
+    return fine_tune(agent, concept.site, States(agent, "clean", clean, state), objective, **tuning)
 
 
 def rr_clarc(
@@ -147,15 +137,15 @@ def rr_clarc(
     *,
     over: Over = "positions",
     penalty: float = 1.0,
-    **tuning: Any,
+    state: Tree = None,
+    **tuning: Unpack[Tuning],
 ) -> Agent:
     """Fine-tune the agent until its policy's gradient along the concept vanishes on `clean` states.
 
     The gradient is local, so a ReLU that only the concept switches on escapes the penalty.
 
-    Args:
-        penalty: The weight of the squared gradient, which is scaled to start at 1.
-        tuning: The options of `fine_tune`.
+    `penalty` is the weight of the squared gradient, which is scaled to start at 1. The other options
+    are `a_clarc`'s.
     """
     if not penalty >= 0:
         raise ValueError(f"penalty must be at least 0, but got {penalty}.")
@@ -176,92 +166,4 @@ def rr_clarc(
         first[:] = first or [reliance.detach().clamp_min(1e-12)]
         return task(output) + penalty * reliance / first[0]
 
-    return fine_tune(agent, concept.site, clean, objective, **tuning)
-
-
-def fine_tune(
-    agent: Agent,
-    site: str,
-    clean: Any,
-    objective: Objective,
-    *,
-    labels: Any = None,
-    loss: Loss | None = None,
-    steps: int = 300,
-    learning_rate: float = 1e-3,
-    seed: int = 0,
-) -> Agent:
-    """Train the weights that `site` does not depend on, so that the direction keeps its meaning.
-
-    The task is to keep the agent's own outputs on the clean states, unless there are `labels`, an
-    action for each state, or a `loss(output, rows)`, where `rows` indexes the states.
-    """
-    require_positive(steps=steps)
-    states, weights = States(agent, "clean", clean), weights_of(agent)
-    task = _task(agent, states, labels, loss)
-    trained = [weights[name].requires_grad_() for name in _not_upstream(agent, site)]
-    tuned, generator = agent.with_weights(weights), torch.Generator().manual_seed(seed)
-    optimiser = torch.optim.Adam(trained, learning_rate)
-    for step in range(steps):
-        rows = states.draw(generator)
-        batch = states[rows]
-        with tracking_gradients():
-            total = objective(tuned, batch, task(rows, batch), generator)
-            if not total.isfinite():
-                raise DivergedError(f"The loss is {total} at step {step}. Lower learning_rate=.")
-            optimiser.zero_grad()
-            total.backward(inputs=trained)
-        optimiser.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
-        optimiser.step()
-    finished = agent.with_weights({name: tensor.detach() for name, tensor in weights.items()})
-    return replace(finished, name=f"tuned {agent.name}")
-
-
-def _task(
-    agent: Agent, states: States, labels: Any, loss: Loss | None
-) -> Callable[[Tensor, Inputs], Callable[[Output], Tensor]]:
-    if labels is not None and loss is not None:
-        raise TypeError("Give labels= or loss=, but not both.")
-    given = loss if labels is None else _imitation(as_tensor(labels).to(agent.device), len(states))
-
-    def on(rows: Tensor, batch: Inputs) -> Callable[[Output], Tensor]:
-        if given is not None:
-            return lambda output: given(output, rows).mean()
-        with torch.no_grad():
-            teacher = agent.run(batch)
-        return lambda output: departure(output, teacher)
-
-    return on
-
-
-def _imitation(labels: Tensor, states: int) -> Loss:
-    if labels.shape[:1] != (states,):
-        raise ValueError(
-            f"labels= needs an action for each of {states} states, but has shape {tuple(labels.shape)}."
-        )
-
-    def loss(output: Output, rows: Tensor) -> Tensor:
-        if output.scores is not None:
-            return functional.cross_entropy(output.scores.movedim(-1, 1), labels[rows].long())
-        action = trainable_action(output)
-        return (action - labels[rows].view_as(action)).square()
-
-    return loss
-
-
-def _not_upstream(agent: Agent, site: str) -> list[str]:
-    weights = weights_of(agent)
-    names = [name for name, x in agent.module.named_parameters() if x.is_floating_point()]
-    tracked = [weights[name].requires_grad_() for name in names]
-    with tracking_gradients():
-        rows = agent.with_weights(weights).run_with_cache(agent.network.example, sites=site)[1][
-            site
-        ]
-        if rows.requires_grad:
-            rows.sum().backward(inputs=tracked)
-    later = [name for name in names if weights[name].grad is None]
-    if not later:
-        raise NotApplicableError(
-            f"No weights come after {site!r}. Use an earlier site, or p_clarc."
-        )
-    return later
+    return fine_tune(agent, concept.site, States(agent, "clean", clean, state), objective, **tuning)

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from mechrl.core.agent import Agent
 from mechrl.core.direction import Direction
-from mechrl.core.edits import Ablate
 from mechrl.core.errors import NotApplicableError
-from mechrl.core.inputs import as_tensor
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import row_blocks, run_rows
+from mechrl.engine.acting import acting_sites, spaced
+from mechrl.engine.blocks import site_blocks
 from mechrl.engine.moments import mean_and_spread
 from mechrl.rollouts.rollout import Rollout
-from mechrl.steering.divergence import Divergence
+from mechrl.steering.tuning import as_mask, as_source
 
 
 def contrast(rollout: Rollout, site: str, positive: Any, negative: Any = None) -> Direction:
@@ -52,14 +51,16 @@ def quartiles(
     return high, low
 
 
+def acting_layers(agent: Agent, rollout: Rollout) -> list[str]:
+    """The hidden layers that this step's action depends on, in order. A critic's own are not."""
+    inputs = agent.inputs(rollout[spaced(len(rollout))])
+    return acting_sites(agent, inputs, agent.sites.layers, carry=False)
+
+
 def last_acting_layer(agent: Agent, rollout: Rollout) -> str:
-    """The last hidden layer that the action depends on, as that of a separate critic does not."""
-    original = agent(rollout)
-    divergence = Divergence.of(original)
-    for site in reversed(agent.sites.layers):
-        if divergence(original, agent.edited(Ablate(site))(rollout)).any():
-            return site
-    raise NotApplicableError("The action depends on no hidden layer. Name a site to steer.")
+    if layers := acting_layers(agent, rollout):
+        return layers[-1]
+    raise NotApplicableError("The action depends on no hidden layer. Name a site.")
 
 
 def paired(
@@ -74,11 +75,10 @@ def paired(
 ) -> Direction:
     """What an object adds to a site: from observations `without` it to the same ones `with_` it.
 
-    Args:
-        pool: Average over positions, for a direction with one entry per channel. That finds an
-            object wherever it stands, which suits `Project`.
-        typical: Observations to measure the site's spread on. The default is the pairs themselves,
-            so give some if those are few or all alike.
+    `pool` averages over positions, for a direction with one entry per channel. That finds an object
+    wherever it stands, which suits `Project`. The site's spread is measured on the `typical`
+    observations. Those are by default the pairs themselves, so give some if the pairs are few or all
+    alike. The direction also holds whatever else differs within the pairs.
     """
     info = agent.sites.info(site)
 
@@ -103,10 +103,7 @@ def difference(
     agent: Agent, site: str, with_: Any, without: Any, *, state: Tree = None
 ) -> Float[Tensor, "*site"]:
     """The mean difference within pairs at its own length, which `Steer(site, it, -1)` takes away."""
-    counts = [
-        len(obs if isinstance(obs, Rollout) else agent.inputs(obs, state))
-        for obs in (with_, without)
-    ]
+    counts = [len(as_source(agent, obs, state)) for obs in (with_, without)]
     if counts[0] != counts[1] or not counts[0]:
         raise ValueError(
             f"Observations are paired one to one, but got {counts[0]} with the object and "
@@ -120,24 +117,13 @@ def activations(
     agent: Agent, site: str, obs: Any, state: Tree
 ) -> Iterator[Float[Tensor, "row *site"]]:
     """A block of rows at a time, so that a recording on disk is never read whole."""
-    if isinstance(obs, Rollout) and state is None:
-        blocks = row_blocks(agent, len(obs))
-        outputs = (agent.run(agent.inputs(obs[rows]), [site]) for rows in blocks)
-    else:
-        inputs = agent.inputs(obs, state)
-        outputs = (run_rows(agent, inputs, rows, [site]) for rows in row_blocks(agent, len(inputs)))
-    for output in outputs:
-        rows = (output.cache or {})[site].detach()
+    for cache in site_blocks(agent, as_source(agent, obs, state), [site]):
+        rows = cache[site].detach()
         yield rows.to(torch.promote_types(rows.dtype, torch.float))
 
 
 def _mask(name: str, values: Any, steps: int) -> Bool[Tensor, " step"]:
-    mask = as_tensor(values).cpu()
-    if mask.dtype != torch.bool or mask.shape != (steps,):
-        raise ValueError(
-            f"{name}= needs one boolean for each of the {steps} steps, but is {mask.dtype} of shape "
-            f"{tuple(mask.shape)}."
-        )
+    mask = as_mask(name, values, steps)
     if not mask.any():
         raise ValueError(f"{name}= picks no steps.")
     return mask

@@ -12,7 +12,6 @@ from torch import Tensor
 from mechrl.core.agent import Agent
 from mechrl.core.files import PathLike, replacing
 from mechrl.core.step import swapped_weights
-from mechrl.steering.weights import weights_of
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".zip")
 
@@ -32,9 +31,8 @@ def export(
 
     No file that exists is written over.
 
-    Args:
-        source: For a zip, the model that was wrapped or the zip that was loaded.
-        vecnormalize: The VecNormalize or file that the agent was given, if not the source's own.
+    For a zip, `source` is the model that was wrapped or the zip that was loaded, and `vecnormalize`
+    is the VecNormalize or file that the agent was given, if not the source's own.
     """
     path = Path(path).expanduser()
     if path.suffix not in SUFFIXES:
@@ -61,7 +59,7 @@ def _weights(agent: Agent) -> dict[str, Tensor]:
             f"The edits {list(agent.edits)} are not in the weights, so they would be lost. Call "
             "steering.fold(agent, rollout) first."
         )
-    with swapped_weights(agent.module, weights_of(agent)):
+    with swapped_weights(agent.module, agent.network.step.copy_of_weights()):
         found = agent.module.state_dict()
     return {name: x.cpu().clone(memory_format=torch.contiguous_format) for name, x in found.items()}
 

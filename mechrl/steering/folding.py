@@ -15,13 +15,7 @@ from mechrl.core.edits import Edit
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.tree import Tree
 from mechrl.steering.tuning import BATCH, States
-from mechrl.steering.weights import (
-    LayerCall,
-    Weights,
-    readers_of,
-    weights_of,
-    writer_of,
-)
+from mechrl.steering.weights import LayerCall, Weights, readers_of, writer_of
 
 Change: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -35,19 +29,16 @@ class _Inexact(Exception):
     """Why one way of folding fails."""
 
 
-def fold(agent: Agent, states: Any, *, state: Tree = None) -> Agent:
+def fold(agent: Agent, obs: Any, *, state: Tree = None) -> Agent:
     """An agent with no edits, whose weights give the outputs that this one gives with its edits.
 
     An affine edit goes into the linear or convolutional layer that writes its site, or else into
     those that read it. In the second case the site itself shows its unedited values again.
 
-    Args:
-        states: Observations or a rollout, on all of which the two agents must agree.
-
-    Raises:
-        NotApplicableError: With the reason, if some edit has no exact equivalent in the weights.
+    The two agents must agree on all of `obs`, which are observations or a rollout. If some edit has
+    no exact equivalent in the weights, a `NotApplicableError` gives the reason.
     """
-    checked = States(agent, "states", states, state)
+    checked = States(agent, "obs", obs, state)
     for site in dict.fromkeys(_site_of(agent, edit) for edit in agent.edits):
         try:
             agent = _fold_site(agent, site, checked)
@@ -67,7 +58,7 @@ def _fold_site(agent: Agent, site: str, states: States) -> Agent:
     edits = [edit for edit in agent.edits if _site_of(agent, edit) == site]
     if any(edit.when is not None or edit._wants_context for edit in edits):
         raise _Inexact("it depends on when= or on its context, and weights act alike at every step")
-    weights, change = weights_of(agent), _as_function(agent, site, edits)
+    weights, change = agent.network.step.copy_of_weights(), _as_function(agent, site, edits)
     _require_affine(change, torch.empty(4, *agent.sites[site], device=agent.device))
     rest = replace(agent, edits=tuple(edit for edit in agent.edits if edit not in edits))
     reasons = []
@@ -183,9 +174,17 @@ def _require_agreement(agent: Agent, folded: Agent, states: States) -> None:
             if part.is_floating_point() and not _close(got[name], part):
                 raise _Inexact(
                     f"the agent's {name.strip('.')} would be off by up to "
-                    f"{(got[name] - part).abs().max():.2g}, as when a skip connection or the memory "
-                    "also reads the site"
+                    f"{(got[name] - part).abs().max():.2g}{_likely_cause(name)}"
                 )
+
+
+def _likely_cause(output: str) -> str:
+    if output == ".std":
+        return (
+            ". Its exploration noise also reads the site, as gSDE's reads the last hidden layer, and "
+            "that is no linear layer. An edit before this layer's activation can be folded"
+        )
+    return ", as when a skip connection or the memory also reads the site"
 
 
 def _noise(like: Tensor, seed: int = 0) -> Tensor:

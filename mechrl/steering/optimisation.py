@@ -25,6 +25,7 @@ from mechrl.engine.moments import mean_and_spread
 from mechrl.rollouts.rollout import Rollout
 from mechrl.steering.directions import activations
 from mechrl.steering.divergence import Divergence
+from mechrl.steering.tuning import as_source
 
 if TYPE_CHECKING:
     import altair as alt
@@ -55,6 +56,7 @@ class Optimum(Result):
         return self.gains
 
     def edit(self) -> Steer:
+        """The edit that was found."""
         return Steer(self.direction, strength=self.strength)
 
     def to_frame(self) -> "pd.DataFrame":
@@ -91,9 +93,8 @@ def optimise(
     The KL is that of one step on these observations. In play the states shift and memory builds up,
     so check the direction with `sweep`. Every other episode of a rollout is held out for scoring.
 
-    Args:
-        max_strength: The limit where the policy hardly notices the direction, in site spreads.
-        rows: The most rows to optimise on, and to score on.
+    Where the policy hardly notices the direction, its strength stops at `max_strength` site spreads.
+    At most `rows` rows are optimised on, for `steps` steps, and as many are scored.
     """
     require_positive(steps=steps, rows=rows)
     if not (0 < kl < math.inf and 0 < max_strength < math.inf):
@@ -204,8 +205,7 @@ def _split(
     agent: Agent, obs: Any, state: Tree, most: int, seed: int
 ) -> tuple[Inputs, Inputs, Int[Tensor, " row"]]:
     """Rows to optimise on, rows to score on, and the episodes of the latter."""
-    is_rollout = isinstance(obs, Rollout)
-    source = obs if is_rollout and state is None else agent.inputs(obs, state)
+    source, is_rollout = as_source(agent, obs, state), isinstance(obs, Rollout)
     # Bare rows may all be of one episode, so they get no interval.
     episode = obs.episode if is_rollout else torch.zeros(len(source), dtype=torch.long)
     order = torch.randperm(len(episode), generator=torch.Generator().manual_seed(seed))

@@ -17,13 +17,7 @@ from mechrl.core.output import Output
 from mechrl.core.step import tracking_gradients
 from mechrl.core.tree import Tree
 from mechrl.steering.tuning import States, departure, trainable_action
-from mechrl.steering.weights import (
-    LayerCall,
-    Weights,
-    layer_calls,
-    weights_of,
-    writer_of,
-)
+from mechrl.steering.weights import LayerCall, Weights, layer_calls, writer_of
 
 # The new action must lead by this share of the usual lead, or be this many spreads from the target.
 MARGIN = 0.05
@@ -50,17 +44,16 @@ def rank_one(
     The shift grows until every chosen state takes the action. States that look alike to this layer
     change too, so count them with `changes` on episodes that were not used here.
 
-    Args:
-        layer: The site that is a linear layer's output.
-        state: The recurrent state of `chosen`, if those are bare observations.
-        ridge: A share of the mean second moment to add to each input's, for units that are dead.
-        steps: The most steps of the search. It warns if some states still keep another action.
+    `layer` is the site that is a linear layer's output, and `state` the recurrent state of `chosen`,
+    if those are bare observations. `ridge` is a share of the mean second moment to add to each
+    input's, for units that are dead. It warns if some states still keep another action after `steps`
+    steps.
     """
     require_positive(steps=steps)
     if not ridge > 0:
         raise ValueError(f"ridge must be above 0, but got {ridge}.")
     targets, others = States(agent, "chosen", chosen, state), States(agent, "reference", reference)
-    weights, generator = weights_of(agent), torch.Generator().manual_seed(seed)
+    weights, generator = agent.network.step.copy_of_weights(), torch.Generator().manual_seed(seed)
     call = _linear_layer(agent, weights, layer)
     width = call.x.shape[-1]
     require_memory(

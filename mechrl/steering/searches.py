@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from jaxtyping import Bool, Float
 from torch import Tensor, stack
 
+from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.coordinates import require_fit
 from mechrl.core.direction import Direction
@@ -15,6 +16,7 @@ from mechrl.core.edits import Steer, When
 from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.intervals import Estimate
 from mechrl.core.result import Result
+from mechrl.rollouts.arms import At, Measure
 from mechrl.rollouts.environments import EnvSource
 from mechrl.steering.curve import SteeringCurve
 from mechrl.steering.sweeps import STRENGTHS, sweep
@@ -85,9 +87,23 @@ class Search(Result):
         )
 
 
+class SweepOptions(TypedDict, total=False):
+    measure: Measure
+    at: At
+    episodes: int
+    max_steps: int | None
+    carry: bool
+    when: When
+    control: bool
+    act: Act | None
+    envs: int | None
+    n_jobs: int
+    progress: bool
+
+
 def search(
     agent: Agent,
-    directions: Iterable[Direction],
+    directions: Direction | Iterable[Direction],
     env: EnvSource = None,
     strengths: Sequence[float] = STRENGTHS,
     *,
@@ -95,20 +111,20 @@ def search(
     max_kl: float = math.inf,
     max_return_loss: float = math.inf,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[SweepOptions],
 ) -> Search:
     """Find the direction and strength that move a measure furthest at an acceptable cost.
 
     The choice is made on `seed`'s episodes. It is then played on those of `seed + 1`, beside random
     directions. The other options are `sweep`'s; without `measure=`, the return is what is moved.
 
-    Args:
-        directions: The candidates, such as one for each site.
-        max_kl, max_return_loss: Limits on the mean KL per step, and on the mean loss of return.
+    `directions` are the candidates, such as one for each site. `max_kl` limits the mean KL per step,
+    and `max_return_loss` the mean loss of return. The best candidate won by its luck too, so quote
+    only the result's `effect` and `held_out`.
     """
     if goal not in ("high", "low"):
         raise UnknownNameError("goal", goal, ("high", "low"))
-    directions = list(directions)
+    directions = [directions] if isinstance(directions, Direction) else list(directions)
     if not directions:
         raise ValueError("A search needs at least one direction, but got none.")
     for direction in directions:

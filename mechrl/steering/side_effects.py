@@ -13,7 +13,7 @@ from mechrl.core.intervals import Estimate, grouped_mean
 from mechrl.core.result import Result
 from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Rollout
-from mechrl.steering.tuning import States
+from mechrl.steering.tuning import States, as_mask
 
 if TYPE_CHECKING:
     import altair as alt
@@ -62,20 +62,16 @@ def changes(
 ) -> Changes:
     """Compare two agents' greedy actions on recorded states, each with the memory that it builds.
 
-    Args:
-        meant: A mask of the states whose action the edit should change.
-        tolerance: How far a continuous action may move in any part and count as unchanged.
+    `meant` is a mask of the states whose action the edit should change. A continuous action counts as
+    unchanged if no part moves by more than `tolerance`. The states that the edited agent would itself
+    visit are not seen: for those, use `mechrl.compare`.
     """
     if not isinstance(rollout, Rollout):
         raise TypeError(
             f"Intervals go by episode, so pass a rollout, not {type(rollout).__name__}."
         )
-    meant = torch.zeros(len(rollout), dtype=torch.bool) if meant is None else as_tensor(meant).cpu()
-    if meant.dtype != torch.bool or meant.shape != (len(rollout),):
-        raise ValueError(
-            f"meant= needs one boolean for each of the {len(rollout)} steps, but is {meant.dtype} "
-            f"of shape {tuple(meant.shape)}."
-        )
+    none = torch.zeros(len(rollout), dtype=torch.bool)
+    meant = as_mask("meant", none if meant is None else meant, len(rollout))
     before, after = (_greedy_actions(each, rollout) for each in (agent, edited))
     same = (after - before).abs() <= (tolerance if before.is_floating_point() else 0)
     settings = {"agent": agent.name, "edited": edited.name, "tolerance": tolerance}

@@ -1,10 +1,10 @@
-"""What the lasting edits share: states read a batch at a time, and a policy's distance from another."""
+"""What the methods here share: states read a batch at a time, and a policy's distance from another."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechrl.core import tree
@@ -18,14 +18,28 @@ from mechrl.rollouts.rollout import Rollout
 BATCH = 128
 
 
+def as_source(agent: Agent, obs: Any, state: Tree) -> Rollout | Inputs:
+    """Checked inputs, or a rollout as it is, so that one on disk is never read whole."""
+    return obs if isinstance(obs, Rollout) and state is None else agent.inputs(obs, state)
+
+
+def as_mask(name: str, values: Any, steps: int) -> Bool[Tensor, " step"]:
+    mask = as_tensor(values).cpu()
+    if mask.dtype != torch.bool or mask.shape != (steps,):
+        raise ValueError(
+            f"{name}= needs one boolean for each of the {steps} steps, but is {mask.dtype} of shape "
+            f"{tuple(mask.shape)}."
+        )
+    return mask
+
+
 class States:
     """Observations or a rollout, which stays on disk if it is there."""
 
     def __init__(self, agent: Agent, name: str, given: Any, state: Tree = None) -> None:
         if isinstance(given, Rollout) and not len(given):
             raise ValueError(f"{name}= holds no states, and at least one is needed.")
-        stays_unread = isinstance(given, Rollout) and state is None
-        self.agent, self.source = agent, given if stays_unread else agent.inputs(given, state)
+        self.agent, self.source = agent, as_source(agent, given, state)
 
     def __len__(self) -> int:
         return len(self.source)

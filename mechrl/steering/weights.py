@@ -1,4 +1,4 @@
-"""An agent's weights, a copy of the agent that runs on others, and the layers that use them."""
+"""Finding the linear and convolutional layers that write or read a site."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -15,10 +15,6 @@ from mechrl.core.inputs import Inputs
 Weights: TypeAlias = dict[str, Tensor]
 
 LAYERS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
-
-
-def weights_of(agent: Agent) -> Weights:
-    return agent.network.step.copy_of_weights()
 
 
 class LayerCall(NamedTuple):

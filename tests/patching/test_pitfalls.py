@@ -212,3 +212,10 @@ def test_the_commands_do_not_take_the_same_step_of_every_episode(run, monkeypatc
     length = int(mechrl.evaluate(mechrl.load("memory-gru"), episodes=2).lengths[0])
     assert run(*words.split(), "--steps", 20 * length) == 0
     assert len(steps) > 3
+
+
+def test_intervals_hold_where_one_episode_supplies_half_of_the_partners():
+    partner = torch.cat([torch.zeros(27), torch.arange(27) % 9 + 1]).long()
+    values = noise(10, 2000)[partner]  # Each column is an experiment with no true effect.
+    found = patching.Effects({"x": values}, None, torch.arange(54), partner=partner).to_frame()
+    assert 0.93 < ((found.low < 0) & (found.high > 0)).mean() < 0.995

@@ -129,3 +129,45 @@ def test_states_that_recur_in_other_episodes_are_counted():
 def test_one_episode_is_refused():
     with pytest.raises(ValueError, match="held-out episodes"):
         probes.tuned_lens(rollout_of(noise(20, 2), 1), policy=Output(logits=noise(20, 2)))
+
+
+class Dueling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gaps, self.level = Mlp(), Mlp()
+
+    def forward(self, x):
+        gaps = self.gaps(x)[0]
+        return 100 * self.level(x)[1].view(-1, 1) + gaps - gaps.mean(1, keepdim=True)
+
+
+def test_a_site_that_holds_only_the_level_of_the_q_values_explains_nothing():
+    level, gap = 10 * noise(500, 1), noise(500, 1, seed=1)
+    policy = Output(q=level + gap * torch.tensor([1.0, -1.0]))
+    found = table(probes.tuned_lens(rollout_of({"level": level, "gap": gap}), policy=policy))
+    assert found.explained["level"] < 0.02
+    assert found.explained["gap"] > 0.999
+    assert found.error["constant"] == pytest.approx(gap.var().item(), rel=0.02)
+
+
+def test_the_head_lens_passes_over_a_dueling_networks_value_stream():
+    lens = probes.head_lens(played(mechrl.wrap(Dueling(), noise(1, 4), outputs="q"), noise(99, 4)))
+    assert lens.settings["into"] == "gaps.act2"
+    assert set(lens.skipped) == {"level.act1", "level.act2"}
+
+
+def test_a_head_that_clips_is_read_in_full_from_its_own_input():
+    x = noise(600, 3)
+    policy = Output(mean=(3 * x[:, :2]).clamp(-2, 2))
+    found = table(probes.tuned_lens(rollout_of({"own": x, "other": x[:, 2:]}), policy=policy))
+    assert found.explained["own"] > 0.999
+    assert found.explained["other"] < 0.02
+
+
+def test_an_error_that_one_episode_dominates_has_an_interval_that_leans_upward():
+    x = noise(600, 1)
+    missed = noise(600, 1, seed=1) * torch.where(torch.arange(600) < 60, 0.5, 0.05)[:, None]
+    row = table(probes.tuned_lens(rollout_of(x), policy=Output(mean=x + missed))).loc["site"]
+    assert row.error_low * row.error_high == pytest.approx(row.error**2)
+    assert row.error_high > 5 * row.error
+    assert row.explained - row.explained_low > 4 * (row.explained_high - row.explained) > 0

@@ -1,4 +1,7 @@
+from functools import partial
+
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +13,7 @@ import mechrl
 from mechrl import Direction, Site, probes
 from tests.support.data import noise, rollout_of, walks
 from tests.support.environments import Countdown
-from tests.support.networks import RECURRENT, Mlp, agent_of
+from tests.support.networks import RECURRENT, Cnn, Mlp, agent_of
 
 
 def played(agent, obs):
@@ -96,3 +99,33 @@ def test_a_recurrent_agent_is_maximised_with_the_state_that_was_said():
     runs = [probes.maximise(rollout, unit, state="initial", steps=1, seed=n) for n in (0, 0, 1)]
     assert torch.equal(runs[0].values, runs[1].values)
     assert not torch.equal(runs[0].values, runs[2].values)
+
+
+def test_a_direction_from_a_pooled_recording_is_read_over_positions():
+    agent, obs = agent_of(Cnn()), noise(20, 2, 16, 16)
+    rollout = mechrl.replay(agent, rollout_of(noise(20), obs=obs), sites="conv1", pool=True)
+    direction = probes.cav(rollout, "conv1", noise(20))
+    found = probes.prototypes(rollout, direction)
+    assert_close(found.activations, rollout["conv1"] @ direction.vector)
+
+
+def test_a_wrapped_observation_does_not_get_the_environments_names():
+    def reversed_cartpole():
+        return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), np.flip, None)
+
+    agent = mechrl.wrap(nn.Sequential(nn.Linear(4, 2)), noise(1, 4))
+    names = [
+        probes.prototypes(mechrl.record(agent, env, 30), Site("0")[0]).leaves["obs"].names[0]
+        for env in ("CartPole-v1", reversed_cartpole)
+    ]
+    assert names == ["cart_position", "obs[0]"]
+
+
+def test_memory_from_before_the_module_was_trained_further_is_refused():
+    agent = agent_of(RECURRENT["gru_cell"](), env=Countdown)
+    rollout, unit = mechrl.record(agent, steps=30, sites=[]), Site("memory")[0]
+    for weight in agent.module.parameters():
+        weight.data.mul_(2)
+    for method in (probes.prototypes, partial(probes.maximise, state="recorded")):
+        with pytest.raises(ValueError, match="other weights"):
+            method(rollout, unit)

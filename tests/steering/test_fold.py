@@ -120,3 +120,11 @@ def test_export_writes_a_plain_state_dict_and_loses_nothing(name, read, tmp_path
     with pytest.raises(FileExistsError):
         steering.export(steered.unedited(), path)
     assert_close(fresh(OBS), steered(OBS).logits)
+
+
+def test_gsde_is_named_as_the_cause_and_the_remedy_works(agents):
+    agent = mechrl.load(agents / "sb3-ppo-Pendulum-v1" / "Pendulum-v1.zip")
+    obs, layer = torch.randn(16, 3), "mlp_extractor.policy_net"
+    with pytest.raises(ValueError, match=r"gSDE.*before this layer's activation"):
+        steering.fold(agent.edited(mechrl.Steer(f"{layer}.3", 0.1)), obs)
+    assert not steering.fold(agent.edited(mechrl.Steer(f"{layer}.2", 0.1)), obs).edits

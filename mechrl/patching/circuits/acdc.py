@@ -8,9 +8,10 @@ from torch import Tensor
 
 from mechrl.core.errors import require_memory
 from mechrl.core.targets import Target
-from mechrl.patching.circuits.nodes import OUTPUT, Edges, along, flatten
+from mechrl.patching.circuits.nodes import OUTPUT, Edges, flatten
 from mechrl.patching.circuits.runs import Pairs, Run
 from mechrl.patching.circuits.stages import Stage
+from mechrl.patching.parts import along
 from mechrl.rollouts.play import progress_bar
 
 

@@ -14,8 +14,8 @@ from mechrl.core.edits import Edit
 from mechrl.core.inputs import Context
 from mechrl.core.intervals import Estimate, jackknife, sum_by
 from mechrl.core.result import Result
-from mechrl.patching.circuits.nodes import along
 from mechrl.patching.effects import by_either_side
+from mechrl.patching.parts import along
 
 if TYPE_CHECKING:
     import altair as alt
@@ -88,6 +88,7 @@ class Circuit(Result):
 
     @property
     def random_faithfulness(self) -> Estimate:
+        """The same for the random circuits of its size, on average."""
         random = self.values[:, 1:].mean(1)
         return Estimate(*(float(x[self.chosen]) for x in self._faithfulness(random)))
 

@@ -13,14 +13,15 @@ from mechrl.core.errors import UnknownNameError, require_positive
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import PerRow
-from mechrl.engine.blocks import site_means
 from mechrl.patching.circuits import sampling
 from mechrl.patching.circuits.circuit import Circuit
 from mechrl.patching.circuits.masks import Learner, against, outputs_on
-from mechrl.patching.circuits.nodes import along, by_part, edges_among, flatten, hidden_sites
+from mechrl.patching.circuits.nodes import edges_among, flatten, hidden_sites
 from mechrl.patching.circuits.runs import Pairs, divergence
 from mechrl.patching.circuits.school import School
 from mechrl.patching.circuits.scores import attributions
+from mechrl.patching.parts import along, by_part
+from mechrl.patching.samples import means_and_varying
 from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.play import act_name, progress_bar
 from mechrl.rollouts.rollout import Rollout
@@ -56,17 +57,18 @@ def learn_circuit(
     The weights do not change. After each round the circuit plays, and half of the later updates are
     on the states that it met. A recurrent agent's ablated units are ablated in its memory too.
 
-    Args:
-        rollout: The agent's own play. Some of its episodes are held out for the curve.
-        sites: By default the hidden layers, less those that only the critic reads.
-        size: A number of nodes, or a share of them.
-        hold: What an ablated node holds: its "mean", "zero", or constants "fitted" to the policy.
-            No constant tells the agent anything about the state, but fitted ones act as new biases,
-            so the random circuits get theirs fitted too.
-        play_steps: Steps to play after each round, in `env` or the agent's own; 0 for none.
-        updates: Gradient steps on the mask in each round.
-        tryouts: Refit the constants this many times on the circuit's own whole episodes, and keep
-            the set that scores best in play. That is slow, and the random circuits do not get it.
+    The result shows that a size is enough, and never that a smaller one is not.
+
+    `rollout` is the agent's own play, of whose episodes a share is `held_out` for the curve. `sites`
+    are by default the hidden layers, less those that only the critic reads. `size` is a number of
+    nodes, or a share of them. `hold` is what an ablated node holds: its "mean", "zero", or constants
+    "fitted" to the policy. No constant tells the agent anything about the state, but fitted ones act
+    as new biases, so the `controls` random circuits get theirs fitted too.
+
+    Each round has `updates` gradient steps on the mask, and then `play_steps` in `env` or the agent's
+    own (0 for none). `tryouts` refits the constants that many times on the circuit's own whole
+    episodes, and keeps the set that scores best in play. That is slow, and the random circuits do not
+    get it.
     """
     _check(agent, rollout, hold, env, play_steps, tryouts)
     require_positive(updates=updates, controls=controls)
@@ -78,8 +80,8 @@ def learn_circuit(
     if sites is None:
         sites = sampling.policy_sites(agent, agent.inputs(sample))
     hidden = hidden_sites(agent, sites)
-    held = {s: x * (hold != "zero") for s, x in site_means(agent, fitted, hidden).items()}
-    varies = sampling.varying(agent, sample, hidden)
+    means, varies = means_and_varying(agent, fitted, hidden)
+    held = {site: x * (hold != "zero") for site, x in means.items()}
     places = {site: sampling.random_places(x, controls, generator) for site, x in varies.items()}
     total = len(flatten(varies))
     count = sampling.as_count(size, total, "node")
@@ -119,7 +121,7 @@ def learn_circuit(
     distances = torch.stack(list(map(distance, all_kept.flatten(0, 1), all_shifts.flatten(0, 1))))
     # Only for the drawing: how much each edge carries in the whole network.
     pairs = Pairs(agent, sample[:STATES_ATTRIBUTED], "mean", hidden, None, None)
-    scores, _ = attributions(pairs, targets.chosen_action, "edge", None)
+    scores, _ = attributions(pairs, targets.preference, "edge", None)
     edges = [edges_among(learner.by_site(x), pairs.links) for x in all_kept[:, 0]]
     settings = pairs.settings(measure) | {"ablation": hold, "method": "learned", "by": "node"}
     settings |= {"updates": updates, "play_steps": play_steps, "tryouts": tryouts, "seed": seed}

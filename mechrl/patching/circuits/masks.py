@@ -17,8 +17,8 @@ from mechrl.core.output import Output
 from mechrl.core.step import tracking_gradients
 from mechrl.engine.blocks import row_blocks
 from mechrl.patching.circuits.circuit import holding
-from mechrl.patching.circuits.nodes import along, part_count
 from mechrl.patching.circuits.runs import divergence
+from mechrl.patching.parts import along, part_count
 from mechrl.rollouts.concepts import time_order
 from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Rollout

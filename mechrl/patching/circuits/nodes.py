@@ -8,7 +8,6 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from mechrl.core.agent import Agent, SiteNames
-from mechrl.core.sites import SiteInfo
 
 OUTPUT = "(output)"
 
@@ -47,23 +46,6 @@ def _usual_sites(agent: Agent) -> list[str]:
     blocks = [name for name in layers if agent.sites.info(name).kind == "TransformerEncoderLayer"]
     stream = {*blocks, *ending(layers, "hook_resid_post")}
     return [*heads, *ending(everything, "mlp.hook_post"), *(set(layers) - stream)]
-
-
-def part_count(info: SiteInfo) -> int:
-    return info.shape[info.channel_axis] if info.shape else 1
-
-
-def along(values: Shaped[Tensor, "*each part"], info: SiteInfo) -> Tensor:
-    """One value per part, shaped to broadcast over rows of the site."""
-    shape = [size if axis == info.channel_axis else 1 for axis, size in enumerate(info.shape)]
-    return values.reshape((*values.shape[:-1], *shape))
-
-
-def by_part(
-    rows: Shaped[Tensor, "batch *site"], info: SiteInfo
-) -> Shaped[Tensor, "batch part entry"]:
-    moved = rows.movedim(info.channel_axis + 1, 1) if info.shape else rows
-    return moved.reshape(len(rows), part_count(info), -1)
 
 
 def flatten(values: Nodes | Edges) -> Tensor:

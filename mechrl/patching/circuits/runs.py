@@ -11,18 +11,19 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechrl.core import targets
-from mechrl.core.actions import ILLEGAL
+from mechrl.core.actions import ILLEGAL, advantages
 from mechrl.core.agent import Agent, SiteNames
 from mechrl.core.errors import DivergedError, UnknownNameError
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import PerRow, Target
 from mechrl.core.tree import Tree
+from mechrl.engine.acting import spaced
 from mechrl.engine.blocks import BLOCK_ENTRIES, row_blocks, run_in_blocks, run_rows, site_means
-from mechrl.patching.circuits.nodes import OUTPUT, Edges, Nodes, along, hidden_sites, input_sites
-from mechrl.patching.circuits.sampling import spaced
+from mechrl.patching.circuits.nodes import OUTPUT, Edges, Nodes, hidden_sites, input_sites
 from mechrl.patching.circuits.stages import Stage, Values
 from mechrl.patching.circuits.wiring import wire
+from mechrl.patching.parts import along
 
 
 def divergence(output: Output, context: Context) -> PerRow:
@@ -40,7 +41,7 @@ def divergence(output: Output, context: Context) -> PerRow:
 def centred(change: Tensor, q: Tensor) -> Tensor:
     """A change in the Q-values `q`, less its mean over the legal actions, which moves no action."""
     legal = q > ILLEGAL
-    return (change - (change * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)) * legal
+    return advantages(change, legal) * legal
 
 
 class Pairs:
@@ -112,7 +113,7 @@ class Pairs:
     def usual_target(self) -> Target:
         """As in a sweep: the preference for the corrupt action, or else for the agent's own."""
         if self.corrupt is None:
-            return targets.chosen_action
+            return targets.preference
         return targets.toward(run_in_blocks(self.agent, self.corrupt))
 
     def settings(self, target: Target) -> dict[str, Any]:

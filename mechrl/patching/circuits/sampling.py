@@ -1,23 +1,19 @@
 """What both searches need to be tested fairly: held-out episodes, sizes and random circuits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mechrl.core import tree
 from mechrl.core.agent import Agent
-from mechrl.core.edits import Edit
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.inputs import Inputs
-from mechrl.engine.blocks import run_rows, site_blocks
-from mechrl.patching.circuits.nodes import by_part, hidden_sites
+from mechrl.engine.acting import acting_sites
+from mechrl.patching.circuits.nodes import hidden_sites
 
 ROUNDING = 1e-6
-STATES_TRIED = 32
 
 
 def split(
@@ -40,11 +36,6 @@ def split(
     return fitted, held_out
 
 
-def spaced(states: int) -> Int[Tensor, " row"]:
-    """A few rows from all over a batch."""
-    return torch.linspace(0, states - 1, min(states, STATES_TRIED)).long()
-
-
 def as_count(size: float, total: int, what: str) -> int:
     """A whole number is a count, and any other a share, rounded down."""
     count = int(size if isinstance(size, Integral) else size * total + 1e-9)
@@ -56,35 +47,13 @@ def as_count(size: float, total: int, what: str) -> int:
 
 
 def policy_sites(agent: Agent, inputs: Inputs) -> list[str]:
-    """The default sites, less those that move neither the policy nor the memory.
+    """The default sites, less those that do not move the policy.
 
     A critic's own layers would count among the nodes, and make any circuit look a smaller share.
     """
-    rows = spaced(len(inputs))
-
-    def behaviour(*edits: Edit) -> list[Tensor]:
-        output = run_rows(agent.edited(*edits), inputs, rows, ())
-        return tree.leaves([x for name, x in output.parts().items() if name != "value"])
-
-    def scrambled(x: Tensor) -> Tensor:
-        """Unlike a shift or a scaling, this gets through a normalisation."""
-        return torch.linspace(-1, 2, x[0].numel()).view_as(x[0]).to(x) - x
-
-    sites, usual = hidden_sites(agent, None), behaviour()
-    edits = {site: Edit(site, scrambled, carry=not agent.window) for site in sites}
-    read = [site for site in sites if not all(map(torch.equal, behaviour(edits[site]), usual))]
-    return read or sites  # With none, the search says that there is no circuit to find.
-
-
-def varying(agent: Agent, states: Any, sites: Iterable[str]) -> dict[str, Bool[Tensor, " part"]]:
-    """The parts that are not the same in every state."""
-    names, first, found = list(sites), None, dict[str, Tensor]()
-    for cache in site_blocks(agent, states, names):
-        first = first or {site: x[:1] for site, x in cache.items()}
-        for site, x in cache.items():
-            differs = by_part(x != first[site], agent.sites.info(site)).any(2).any(0).cpu()
-            found[site] = differs | found.get(site, False)
-    return found
+    sites = hidden_sites(agent, None)
+    # With none, the search says that there is no circuit to find.
+    return acting_sites(agent, inputs, sites, carry=True) or sites
 
 
 def random_places(

@@ -16,11 +16,11 @@ from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.variants import Variants
 from mechrl.patching.circuits.edge_effects import EdgeEffects
-from mechrl.patching.circuits.nodes import OUTPUT, along, by_part, edge_name, input_sites
+from mechrl.patching.circuits.nodes import OUTPUT, edge_name, input_sites
 from mechrl.patching.circuits.runs import Pairs, Run
 from mechrl.patching.circuits.stages import Stage, Values
 from mechrl.patching.effects import Effects
-from mechrl.patching.parts import cut
+from mechrl.patching.parts import along, by_part, cut
 
 Level: TypeAlias = Literal["edge", "node"]
 
@@ -44,11 +44,11 @@ def path_patch(
     The receiver alone sees the sender's corrupt value, along every path that passes no other of
     `sites`; all that follows the receiver is recomputed. Edges that back each other up score low.
 
-    Args:
-        clean, corrupt: Paired batches, as for `sweep`. `corrupt` may also be "mean" or "zero".
-        sites: Whose parts are nodes. By default the hidden layers, or heads and MLP neurons.
-        senders, receivers: Only edges from and to these sites. The last is called "(output)".
-        target: By default, the preference for the corrupt action over the clean one.
+    `clean` and `corrupt` are paired batches, as for `sweep`; `corrupt` may also be "mean" or "zero".
+    The nodes are the parts of `sites`: by default the hidden layers, or heads and MLP neurons.
+    `senders` and `receivers` keep only the edges from and to some sites, of which the last is called
+    "(output)". `target` is by default the preference for the corrupt action over the clean one or,
+    without corrupt states, `targets.preference`.
     """
     pairs = Pairs(agent, clean, corrupt, sites, target, state)
     target = target or pairs.usual_target()

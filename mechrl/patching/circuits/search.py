@@ -14,12 +14,15 @@ from mechrl.core.errors import UnknownNameError, require_positive
 from mechrl.core.output import Output
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
+from mechrl.engine.acting import spaced
 from mechrl.patching.circuits import sampling
 from mechrl.patching.circuits.acdc import prune_edges
 from mechrl.patching.circuits.circuit import Circuit
-from mechrl.patching.circuits.nodes import OUTPUT, Edges, Nodes, edges_among, flatten, part_count
+from mechrl.patching.circuits.nodes import OUTPUT, Edges, Nodes, edges_among, flatten
 from mechrl.patching.circuits.runs import Pairs, Run, centred, divergence
 from mechrl.patching.circuits.scores import Level, attributions
+from mechrl.patching.parts import part_count
+from mechrl.patching.samples import means_and_varying
 
 Method: TypeAlias = Literal["integrated", "attribution", "acdc"]
 # Nodes or edges.
@@ -52,17 +55,16 @@ def find_circuit(
 
     This explains one step. For a circuit that must play well, see `learn_circuit`.
 
-    Args:
-        clean, corrupt, sites: As for `path_patch`. With the default target, the default sites
-            leave out the layers that only the critic reads.
-        method: "attribution" patching, the same with "integrated" gradients over `steps`, or "acdc".
-        size: The most edges or nodes to keep, or a share of them. By default ACDC's own circuit, or
-            the smallest that is 90% faithful on the pairs that it was found on.
-        target: A circuit's distance from the network is the size of the change in this. By default,
-            the policy's KL divergence.
-        threshold: ACDC drops an edge that adds less than this share of the empty circuit's distance.
-        held_out: The share of episodes, or of pairs that have none, to test on.
-        controls: How many random circuits to draw at each size.
+    `clean`, `corrupt` and `sites` are as for `path_patch`. With the default target, the default sites
+    leave out the layers that only the critic reads. The `method` is "attribution" patching, the same
+    with "integrated" gradients over `steps`, or "acdc", which drops an edge that adds less than
+    `threshold` of the empty circuit's distance. A circuit's distance from the network is the size of
+    the change in `target`; by default, the policy's KL divergence.
+
+    `size` is the most edges or nodes to keep, or a share of them. By default it is ACDC's own
+    circuit, or the smallest that is 90% faithful on the pairs that it was found on. Each size is
+    tested beside `controls` random circuits, on a `held_out` share of the episodes, or of pairs that
+    have none.
     """
     _check(method, by, threshold)
     require_positive(controls=controls, steps=steps)
@@ -83,7 +85,7 @@ def find_circuit(
         edge_scores = scores = found = _mean_sizes(fitted, target, by, path)
         if by == "node":
             # Edges take a pass for each receiver, and here they only shade the drawing.
-            few = fitted.part(sampling.spaced(len(fitted)), fitted.held)
+            few = fitted.part(spaced(len(fitted)), fitted.held)
             edge_scores = _mean_sizes(few, target, "edge", path and 1) | found
             scores = {s: scores.get(s, torch.zeros(len(x))) for s, x in search.parts.items()}
     if most is not None:
@@ -158,7 +160,7 @@ class _Search:
     ) -> dict[str, Any]:
         """The fields of a `Circuit` that describe `series` and its random controls."""
         fitted = self.fitted
-        varies = sampling.varying(fitted.agent, fitted.clean, fitted.sites)
+        means, varies = means_and_varying(fitted.agent, fitted.clean, fitted.sites)
 
         def with_controls(series: Sequence[Masks], graph: Masks) -> Masks:
             stacked = {}
@@ -175,7 +177,7 @@ class _Search:
         edges = series if self.by == "edge" else [edges_among(x, fitted.links) for x in series]
         every = product(range(len(series)), range(controls + 1))
         distances = self.distances(test, [{k: x[at] for k, x in arms.items()} for at in every])
-        held = fitted.held or fitted.constants()
+        held = fitted.held or means
         return {
             "values": distances.unflatten(0, (len(series), -1)),
             "empty": self.require_gap(test),

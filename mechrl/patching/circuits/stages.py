@@ -13,10 +13,10 @@ from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.inputs import Context, Inputs
-from mechrl.core.output import Output
 from mechrl.engine.graph import Graph, Node, Ref, bind
 from mechrl.engine.variants import CHUNK_ENTRIES
-from mechrl.patching.circuits.nodes import OUTPUT, along, part_count
+from mechrl.patching.circuits.nodes import OUTPUT
+from mechrl.patching.parts import along, part_count
 
 Values: TypeAlias = Mapping[str, Tensor]
 # By the sender's site.
@@ -194,13 +194,3 @@ def _masked_layer(
     others = {name: option for name, option in options.items() if name != "bias"}
     removed = node.fn(other[node.args[0].node], weight - on, *unbiased, **others)
     return node.fn(x, on, *rest, **options) + removed
-
-
-def agree(first: Tensor | Output, second: Tensor | Output) -> bool:
-    """Equal up to rounding, which may break a tie between actions either way."""
-    leaves = [[x] if isinstance(x, Tensor) else tree.leaves(x.parts()) for x in (first, second)]
-    return all(
-        a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-4)
-        for a, b in zip(*leaves, strict=True)
-        if a.is_floating_point()
-    )

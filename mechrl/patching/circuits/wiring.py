@@ -14,8 +14,10 @@ from mechrl.core.inputs import Inputs
 from mechrl.core.output import Output
 from mechrl.engine.blocks import row_blocks
 from mechrl.engine.capture import capture
-from mechrl.patching.circuits.nodes import OUTPUT, along, by_part, input_sites, part_count
-from mechrl.patching.circuits.stages import Stage, Values, agree
+from mechrl.engine.variants import agree
+from mechrl.patching.circuits.nodes import OUTPUT, input_sites
+from mechrl.patching.circuits.stages import Stage, Values
+from mechrl.patching.parts import along, by_part, part_count
 
 ROWS_CHECKED = 4
 
@@ -114,10 +116,14 @@ def _fastest(hooked: Stage, fast: Stage, inputs: Inputs, live: Values) -> Stage:
     best = hooked
     # A shortcut that does not apply may fail on a shape, and noise may not be a valid index.
     with suppress(RuntimeError, IndexError, ValueError, TypeError, KeyError, AttributeError):
-        if agree(fast.compute(inputs, one), hooked.compute(inputs, one)):
+        if _agree(fast.compute(inputs, one), hooked.compute(inputs, one)):
             best, weighted = fast, replace(fast, masks_weights=True)
             expected = fast.masked(inputs, one, other, kept)
-            is_telling = not agree(expected, fast.compute(inputs, one))
-            if is_telling and agree(weighted.masked(inputs, one, other, kept), expected):
+            is_telling = not _agree(expected, fast.compute(inputs, one))
+            if is_telling and _agree(weighted.masked(inputs, one, other, kept), expected):
                 best = weighted
     return best
+
+
+def _agree(*computed: Tensor | Output) -> bool:
+    return agree(*(Output(value=x) if isinstance(x, Tensor) else x for x in computed))
