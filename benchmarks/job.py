@@ -2,9 +2,11 @@
 
 import importlib
 import pkgutil
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -60,6 +62,7 @@ class Timing:
 
 
 _JOBS = []
+_SCRATCH = tempfile.TemporaryDirectory()
 
 
 def job(method, case="", *, target=None):
@@ -73,6 +76,11 @@ def job(method, case="", *, target=None):
         return prepare
 
     return register
+
+
+def scratch(name):
+    """A new path, in a folder that is deleted when the run ends."""
+    return Path(tempfile.mkdtemp(dir=_SCRATCH.name)) / name
 
 
 def all_jobs():

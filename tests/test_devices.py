@@ -1,60 +1,73 @@
-"""Recording, probes, patching and steering give on a GPU what they give on the CPU."""
+"""Agents of every kind play on a second device as they do on the CPU.
+
+Each package's methods have such tests of their own, marked `device`.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import mechrl
-from mechrl import patching, probes, steering
+from tests.support.networks import Mlp
 
-pytestmark = pytest.mark.device
-PLAY = {"episodes": 3, "max_steps": 30}
-
-
-def direction(rollout, site):
-    return steering.contrast(rollout, site, rollout.step > 2)
+BUNDLED = ["pong", "memory-gru", "memory-transformer", "spread"]
+SHARED = ["sb3-ppo-Acrobot-v1", "sb3-sac-Pendulum-v1", "sb3-qrdqn-CartPole-v1"]
 
 
-def pairs(rollout):
-    return rollout[:24], rollout[100:124]
+def test_the_device_tests_pass_on_a_device_of_their_own():
+    files = [x for x in Path(__file__).parent.rglob("test_*.py") if "mark.device" in x.read_text()]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "device", "--tb=short", *files]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout
 
 
-JOBS = {
-    "record": lambda agent, rollout, site: mechrl.record(agent, steps=20, sites=[site])[site],
-    "replay": lambda agent, rollout, site: mechrl.replay(agent, rollout, sites=[site])[site],
-    "probe": lambda agent, rollout, site: (
-        probes.fit(mechrl.replay(agent, rollout, sites=[site]), {"step": rollout.step * 1.0}).values
-    ),
-    "sweep": lambda agent, rollout, site: patching.sweep(agent, *pairs(rollout)).values,
-    "ablate": lambda agent, rollout, site: patching.ablate(agent, rollout[:24]).values,
-    "path": lambda agent, rollout, site: patching.path_patch(agent, rollout[:8], "mean").values,
-    "attribute": lambda agent, rollout, site: (
-        patching.attribute(agent, rollout[:8], "mean", steps=2).values
-    ),
-    "circuit": lambda agent, rollout, site: (
-        patching.find_circuit(agent, rollout[::7], "mean", by="node").values
-    ),
-    "knockout": lambda agent, rollout, site: (
-        patching.knockout(agent, rollout, site, [0, 1], **PLAY).returns
-    ),
-    "steer": lambda agent, rollout, site: (
-        agent.edited(mechrl.Steer(direction(rollout, site)))(rollout[:8]).logits
-    ),
-    "dose": lambda agent, rollout, site: (
-        steering.sweep(agent, direction(rollout, site), **PLAY).returns
-    ),
-}
+@pytest.mark.device
+def test_the_device_is_as_strict_as_a_gpu(device):
+    there, here = torch.ones(3, device=device), torch.ones(3)
+    assert (there * torch.tensor(2.0)).tolist() == [2, 2, 2]
+    for mistake in (
+        lambda: there + here,
+        lambda: there.numpy(),
+        lambda: here[there.long()],
+        lambda: torch.rand(3, device=device, generator=torch.Generator()),
+    ):
+        with pytest.raises((RuntimeError, TypeError)):
+            mistake()
 
 
-@pytest.fixture(scope="module", params=[("pong", "hidden"), ("memory-gru", "gru")], ids=str)
-def twins(request, device):
-    name, site = request.param
-    on_cpu, on_gpu = mechrl.load(name), mechrl.load(name)
-    on_gpu.module.to(device)
-    return on_cpu, on_gpu, mechrl.record(on_cpu, steps=400, max_steps=50, sites=[site]), site
+@pytest.mark.device
+@pytest.mark.parametrize("name", BUNDLED + SHARED)
+def test_a_loaded_agent_records_and_replays_the_same(name, device, agents):
+    source, env = name, None
+    if name in SHARED:
+        source, env = next((agents / name).glob("*.zip")), name.split("-", 2)[2]
+
+    def recorded(device):
+        agent = mechrl.load(source, device=device)
+        assert agent.device.type == torch.device(device).type
+        site = agent.sites.layers[-1]
+        rollout = mechrl.record(agent, env, steps=12, max_steps=6, sites=[site])
+        control = mechrl.replay(agent.untrained(), rollout, sites=[site])
+        return rollout.actions, rollout[site], control[site]
+
+    torch.testing.assert_close(recorded(device), recorded("cpu"), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_a_gpu_agrees_with_the_cpu(twins, job):
-    on_cpu, on_gpu, rollout, site = twins
-    found, expected = (JOBS[job](agent, rollout, site) for agent in (on_gpu, on_cpu))
-    torch.testing.assert_close(found, expected, atol=2e-3, rtol=2e-3, check_device=False)
+@pytest.mark.device
+def test_a_network_that_samples_is_refused_there_too(device):
+    net = Mlp().to(device)
+
+    def noisy(obs):
+        return nn.functional.dropout(net(obs)[0], training=True)
+
+    with pytest.raises(ValueError, match="different outputs"):
+        mechrl.wrap(net, torch.ones(1, 4), step=noisy)
+
+
+def test_a_device_that_is_not_there_is_named():
+    with pytest.raises(ValueError, match="'cuda:99' cannot be used"):
+        mechrl.load("maze", device="cuda:99")

@@ -2,34 +2,30 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import torch
 from jaxtyping import Float
-from safetensors.torch import load_file
 from torch import Tensor
 
 from mechrl.core.agent import Agent
 from mechrl.core.errors import UnknownNameError
-from mechrl.core.step import forked_random_state
 from mechrl.core.wrap import wrap_module
 from mechrl.rollouts.environments import Env
 from mechrl.zoo.maze.environment import ENV_ID
 from mechrl.zoo.maze.layout import OBS_SHAPE, PLANES
 from mechrl.zoo.maze.network import MazeNet
+from mechrl.zoo.weights import trained
 
 REMOVABLE = PLANES[2:]
 
 
 def load(**options: Any) -> Agent:
-    with forked_random_state():
-        network = MazeNet()
-    network.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
+    network = trained(MazeNet, "maze/weights")
     options = {"env": ENV_ID, "name": "maze", **options}
     planes = torch.zeros(1, *OBS_SHAPE)
-    return wrap_module(network.eval(), planes, outputs=("logits", "value"), **options)
+    return wrap_module(network, planes, outputs=("logits", "value"), **options)
 
 
 def env(**options: Any) -> Callable[[], Env]:

@@ -1,27 +1,23 @@
 """Two teams for the Multi Particle Environments, trained with MAPPO."""
 
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from mechrl import teams
-from mechrl.core.step import forked_random_state
 from mechrl.core.wrap import wrap_module
 from mechrl.zoo.particles.network import SPREADER_SEES, SPREADERS, SpeakerAndListener, SpreadTeam
+from mechrl.zoo.weights import trained
 
-Net = TypeVar("Net", bound=nn.Module)
 # A spreader sees the others' positions, in order, from this entry on.
 OTHERS_FROM = 10
 HEARD = (8, 9, 10)
 
 
 def load_spread(**options: Any) -> teams.Team:
-    network = _trained(SpreadTeam, "spread")
+    network = trained(SpreadTeam, "particles/spread")
     names = [f"agent_{index}" for index in range(SPREADERS)]
 
     def act(index: Tensor, obs: Tensor) -> Tensor:
@@ -41,15 +37,8 @@ def load_spread(**options: Any) -> teams.Team:
 
 
 def load_speaker_listener(**options: Any) -> teams.Team:
-    network = _trained(SpeakerAndListener, "speaker-listener")
+    network = trained(SpeakerAndListener, "particles/speaker-listener")
     usual: dict[str, Any] = {"env": "mpe/simple_speaker_listener-v4", "name": "speaker-listener"}
     usual["shows"] = {"speaker_0": {"listener_0": HEARD}}
     actors = [network.speaker, network.listener]
     return teams.wrap(actors, teams.Value(network.critic), **usual | options)
-
-
-def _trained(architecture: Callable[[], Net], name: str) -> Net:
-    with forked_random_state():
-        network = architecture()
-    network.load_state_dict(load_file(Path(__file__).with_name(f"{name}.safetensors")))
-    return network.eval()
