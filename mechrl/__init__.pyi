@@ -4,6 +4,7 @@ from . import probes as probes
 from . import report as report
 from . import sae as sae
 from . import saliency as saliency
+from . import selftalk as selftalk
 from . import shapley as shapley
 from . import steering as steering
 from . import teams as teams

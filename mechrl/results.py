@@ -24,6 +24,7 @@ MODULES = (
     "probes.similarity",
     "sae",
     "saliency",
+    "selftalk",
     "shapley",
     "steering",
     "teams.communication.alignment",
