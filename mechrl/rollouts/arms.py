@@ -72,7 +72,7 @@ def play_arms(
         raise UnknownNameError("time to measure at", at, ("steps", "end"))
     with EnvPool(agent, play.env, play.envs) as pool, Workers(play.n_jobs) as workers:
         if arms > 1 and play.envs is None:
-            pool.resize(_envs_for_arms(agent, pool))
+            pool.resize(envs_for_arms(agent, pool))
         settings = play_settings(agent, pool, play.seed, play.act, play.max_steps)
         teammates, parts = len(settings.get("teammates", ())), _parts(arms * episodes, pool.size)
         job = _Job(agent, play, episodes, teammates, measure, at, cost, may_diverge)
@@ -89,7 +89,7 @@ def play_arms(
     return Outcomes._make([*by_arm, settings])
 
 
-def _envs_for_arms(agent: Agent, pool: EnvPool) -> int:
+def envs_for_arms(agent: Agent, pool: EnvPool) -> int:
     example = agent.network.example
     entries = sum(leaf.numel() for leaf in tree.leaves((example.obs, example.state)))
     if entries > SMALL_INPUT_ENTRIES or is_atari(pool.first):

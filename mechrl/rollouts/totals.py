@@ -48,7 +48,7 @@ def play_out(
             returns[places] += tick.rewards
             for watch in watchers:
                 watch(tick)
-            if tick.labels[0]:
+            if len(tick.labels[0]) == 1:
                 labels = as_numbers(tick.labels)
                 label_sums[places] += np.nan_to_num(labels)
                 label_counts[places] += ~np.isnan(labels)

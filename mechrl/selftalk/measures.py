@@ -11,6 +11,7 @@ from jaxtyping import Float
 from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_positive
+from mechrl.rollouts.arms import envs_for_arms
 from mechrl.rollouts.concepts import ConceptSource, make_labeller
 from mechrl.rollouts.environments import EnvPool, EnvSource
 from mechrl.rollouts.hosts import ToTheEnd
@@ -57,12 +58,13 @@ def faithfulness(
     slot = list(talk.vocabulary.slots)[-1] if slot is None else slot
     examiner = Examiner(talk, slot, start, choice, episodes, seed)
     with EnvPool(agent, env, envs) as pool:
+        pool.resize(envs or envs_for_arms(agent, pool))
         labeller = make_labeller(pool.first, concepts)
         if labeller is None:
             needed = ", ".join(map(repr, [*talk.vocabulary.slots, start, choice]))
             raise ValueError(f"This environment has no concepts. Supply {needed} with concepts=.")
         player = Player(examiner.examined(agent), pool, seed, act, labeller=ToTheEnd(labeller))
-        examiner.play(player, max_steps, progress)
+        returns = examiner.play(player, max_steps, progress)
         settings = play_settings(agent, pool, seed, act, max_steps)
     rounds = [each for played in examiner.rounds for each in played]
     by_arm = {arm: [each for each in rounds if each.arm == arm] for arm in ARMS}
@@ -87,7 +89,7 @@ def faithfulness(
         torch.tensor(np.array([[_tally(side, episodes) for side in pair] for pair in scored])),
         torch.from_numpy(responses),
         list(words),
-        torch.from_numpy(examiner.returns[:episodes]),
+        returns,
         settings=settings | {"slot": slot, "start": start, "choice": choice},
     )
 

@@ -13,7 +13,8 @@ from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import Context
-from mechrl.rollouts.play import Episode, Player, Tick, progress_bar
+from mechrl.rollouts.play import Episode, Player, Tick
+from mechrl.rollouts.totals import play_out
 from mechrl.selftalk.channel import SelfTalk
 from mechrl.selftalk.injection import HEARD, initial_memory, reworded
 from mechrl.selftalk.vocabulary import SILENT
@@ -57,7 +58,6 @@ class Examiner:
         self.position, self.episodes, self.seed = talk.vocabulary.position(slot), episodes, seed
         count = len(ARMS) * episodes
         self.rounds: list[list[Round]] = [[] for _ in range(count)]
-        self.returns = np.zeros(count)
         # What each episode's next step is to undergo.
         self._told = np.full((count, len(talk.vocabulary.slots)), SILENT)
         self._forgets = np.zeros(count, dtype=bool)
@@ -74,26 +74,13 @@ class Examiner:
         blanks = initial_memory(self.talk).items()
         return agent.edited(Edit(HEARD, tell), *(Edit(at, partial(forget, x)) for at, x in blanks))
 
-    def play(self, player: Player, max_steps: int | None, progress: bool) -> None:
-        waiting = list(range(len(self.rounds)))[::-1]
+    def play(self, player: Player, max_steps: int | None, progress: bool) -> Tensor:
+        """Play every arm, and give the intact one's returns."""
+        keys, watcher = list(range(self.episodes)) * len(ARMS), partial(self._follow, max_steps)
+        return play_out(player, keys, max_steps, progress, [watcher]).returns[: self.episodes]
 
-        def plan() -> list[Episode]:
-            while waiting and player.has_room:
-                index = waiting.pop()
-                player.start(index, key=index % self.episodes)
-            return player.running
-
-        with progress_bar(len(waiting), "episode", "Playing", progress) as bar:
-            for tick in player.ticks(plan):
-                over = [each for each in tick.episodes if each.ended or each.step == max_steps]
-                self._follow(tick, max_steps)
-                for episode in over:
-                    player.stop(episode)
-                bar.update(len(over))
-
-    def _follow(self, tick: Tick, max_steps: int | None) -> None:
+    def _follow(self, max_steps: int | None, tick: Tick) -> None:
         indices = [episode.index for episode in tick.episodes]
-        self.returns[indices] += tick.rewards
         self._told[indices], self._forgets[indices] = SILENT, False
         messages = self.talk.vocabulary.words(tick.output.state["message"]).tolist()
         for episode, labels, said in zip(tick.episodes, tick.labels, messages, strict=True):
@@ -119,7 +106,7 @@ class Examiner:
         arm, key = ARMS[index // self.episodes], index % self.episodes
         slots, number = vocabulary.slots.items(), len(self.rounds[index])
         truth = tuple(_number(labels, slot, len(words)) for slot, words in slots)
-        # The extra entries keep this stream apart from the environment's and the actions'.
+        # The second entry keeps this stream apart from the environment's and the actions'.
         sequence = np.random.SeedSequence(self.seed, spawn_key=(key, number))
         drawn = int(sequence.generate_state(1)[0]) % vocabulary.sizes[self.position]
         self._forgets[index] = arm.forgets
