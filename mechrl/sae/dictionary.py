@@ -77,6 +77,7 @@ class Dictionary(Stored):
         return self.decode_vectors(features)
 
     def encode_vectors(self, x: Float[Tensor, "*sample entry"]) -> Float[Tensor, "*sample feature"]:
+        """`encode` for vectors, whatever the site's shape."""
         x = x.to(self.W_enc.dtype)
         x = x - self.b_dec.to(x) if self.centred else x
         scores = x @ self.W_enc.to(x) + self.b_enc.to(x)
@@ -95,6 +96,7 @@ class Dictionary(Stored):
     def decode_vectors(
         self, features: Float[Tensor, "*sample feature"]
     ) -> Float[Tensor, "*sample target_entry"]:
+        """`decode` for vectors, whatever the site's shape."""
         features = features.to(self.W_dec.dtype)
         return functional.linear(features, self.W_dec.to(features).T, self.b_dec.to(features))
 
@@ -123,11 +125,9 @@ class Dictionary(Stored):
 
         They are `"<site>.features"` and `"<site>.error"`. Edits at the site itself come after them.
 
-        Args:
-            site: Where to splice; by default, where the dictionary was trained.
-            error: Whether to add back what the features miss, which leaves the agent as it was.
-            carry: At a recurrent layer, whether the reconstruction goes into memory too.
-            name: What to call the new sites, in place of the site's name.
+        `site` defaults to where the dictionary was trained, and `name` takes its place in the new
+        sites' names. `error` adds back what the features miss, which leaves the agent as it was. At
+        a recurrent layer, `carry` writes the reconstruction into memory too.
         """
         if self.settings.get("pooled"):
             raise ValueError(
@@ -149,10 +149,12 @@ class Dictionary(Stored):
         return replace(self, source=source, target=written)
 
     def to(self, device: torch.device | str) -> "Dictionary":
+        """The dictionary with its weights on `device`."""
         moved: dict[str, Any] = {name: x.to(device) for name, x in self.tensors().items()}
         return replace(self, **moved)
 
     def tensors(self) -> dict[str, Tensor]:
+        """The weights, by SAELens's names."""
         return {name: x for name in _TENSORS if (x := getattr(self, name)) is not None}
 
     def save_saelens(self, folder: PathLike) -> None:
@@ -162,6 +164,7 @@ class Dictionary(Stored):
         save(self, folder)
 
     def checked(self, feature: int) -> int:
+        """A feature's number, or an error if there is no such feature."""
         feature = feature.item() if isinstance(feature, Tensor) else feature
         if not isinstance(feature, Integral) or not 0 <= feature < len(self):
             raise ValueError(
@@ -170,6 +173,7 @@ class Dictionary(Stored):
         return int(feature)
 
     def between(self, source: SiteInfo, target: SiteInfo) -> "Dictionary":
+        """The dictionary for rows of these sites, or an error if they do not fit."""
         read, written = (
             layout.found_at(info.name, info.shape, info.channel_axis)
             for layout, info in ((self.source, source), (self.target, target))
@@ -180,6 +184,7 @@ class Dictionary(Stored):
 
     @property
     def row_of_features(self) -> tuple[torch.Size, int]:
+        """The shape of one step's features, and the axis that runs over them."""
         return torch.Size(self._features.shape), self._features.axis or 0
 
     @property

@@ -16,7 +16,7 @@ from mechrl.core.intervals import grouped_mean, jackknife, sum_by
 from mechrl.core.result import Result
 from mechrl.probes.exemplars import Leaf, best_of_each_episode
 from mechrl.rollouts.rollout import Rollout
-from mechrl.sae import pictures
+from mechrl.sae import firing, pictures
 from mechrl.sae.dictionary import Dictionary
 from mechrl.sae.effects import describe_outputs, feature_effects
 from mechrl.sae.fidelity import agent_of
@@ -163,12 +163,9 @@ def cards(
 
     An effect is on one step, from the true state. Steer along `sae.direction` to test it in play.
 
-    Args:
-        features: Which ones, or how many of those whose activation varies most.
-        agent: By default, the rollout's.
-        concepts: As for `match`.
-        actions: The actions' names.
-        states: At how many of the steps where a feature fires to measure its effect.
+    `features` says which ones, or how many of those whose activation varies most. Effects are
+    measured at up to `states` of the steps where a feature fires. `agent` defaults to the
+    rollout's, `concepts` are as in `match`, and `actions` are the actions' names.
     """
     require_positive(states=states)
     agent, data = agent_of(rollout, agent), Samples.read_by(sae, rollout)
@@ -186,8 +183,8 @@ def cards(
         matches = (
             match(sae, rollout, concepts, features=live, seed=seed).to_frame().to_dict("records")
         )
-    firing = [peaks[:, at].nonzero()[:, 0] for at in alive]
-    tested = [steps[permutation(len(steps), seed)[:states]] for steps in firing]
+    fires = [peaks[:, at].nonzero()[:, 0] for at in alive]
+    tested = [steps[permutation(len(steps), seed)[:states]] for steps in fires]
     sizes = [len(steps) for steps in tested]
     owners = torch.tensor(live).repeat_interleave(torch.tensor(sizes))
     effects = feature_effects(agent, sae, rollout[torch.cat(tested)], owners, seed).split(sizes)
@@ -197,8 +194,8 @@ def cards(
     settings["positions"] = list(data.source.positions)
     made = []
     for n, at in enumerate(alive):
-        counts, edges = torch.histogram(peaks[firing[n], at], BINS)
-        seen = (len(firing[n]) / len(rollout), edges, counts.long(), examples[n], obs[n], leaves)
+        counts, edges = torch.histogram(peaks[fires[n], at], BINS)
+        seen = (len(fires[n]) / len(rollout), edges, counts.long(), examples[n], obs[n], leaves)
         made.append(
             Card(live[n], *seen, effects[n], episode[tested[n]], matches[n], settings=settings)
         )
@@ -219,12 +216,13 @@ def _peaks(
     sae: Dictionary, data: Samples, chosen: list[int]
 ) -> tuple[Float[Tensor, "step feature"], Int[Tensor, "step feature"]]:
     """Each feature's strongest activation at each step, and the position that has it."""
-    shape, each = (len(data.rollout), len(chosen)), data.source.positions.numel()
+    shape = (len(data.rollout), len(chosen))
     require_memory(8 * shape[0] * shape[1], "These cards", "Ask for fewer features or steps.")
     peaks, places = torch.empty(shape), torch.empty(shape, dtype=torch.int32)
-    for steps, batch in data.in_order(len(sae)):
-        features = sae.encode_vectors(batch.x.to(sae.W_enc.device))[:, chosen]
-        peaks[steps], places[steps] = features.view(len(features) // each, each, -1).max(1)
+    for steps, _, strongest, place in firing.peaks(
+        sae, data, torch.tensor(chosen, dtype=torch.long)
+    ):
+        peaks[steps], places[steps] = strongest, place
     return peaks, places
 
 
@@ -232,9 +230,9 @@ def _examples(
     rollout: Rollout, peaks: Float[Tensor, " step"], places: Int[Tensor, " step"]
 ) -> dict[str, list[Any]]:
     """The strongest step of several episodes, then the middle one of each quantile of firing."""
-    episode, firing = rollout.episode, peaks.nonzero()[:, 0]
+    episode, fires = rollout.episode, peaks.nonzero()[:, 0]
     top = best_of_each_episode(peaks, episode)[:TOP]
-    ordered = firing[peaks[firing].argsort(descending=True, stable=True)]
+    ordered = fires[peaks[fires].argsort(descending=True, stable=True)]
     shares = (torch.arange(QUANTILES) + 0.5) / QUANTILES
     rows = torch.cat([top, ordered[(shares * len(ordered)).long()]])
     kinds = ["top"] * len(top) + [f"{1 - share:.0%} quantile" for share in shares.tolist()]

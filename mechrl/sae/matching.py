@@ -12,9 +12,11 @@ from mechrl.core.errors import NotApplicableError
 from mechrl.core.inputs import as_tensor
 from mechrl.core.intervals import jackknife
 from mechrl.core.result import Result
+from mechrl.engine.correlation import correlation, products
 from mechrl.rollouts.rollout import Rollout
 from mechrl.sae.dictionary import Dictionary
-from mechrl.sae.ranges import Correlations, Range, correlation, products
+from mechrl.sae.firing import peaks
+from mechrl.sae.ranges import Correlations, Range
 from mechrl.sae.samples import Samples, permutation
 
 if TYPE_CHECKING:
@@ -84,9 +86,8 @@ def match(
     features fire over a part of a concept's values. At a feature map it counts by its strongest
     position, and a unit is a channel at one position or at its highest or lowest.
 
-    Args:
-        concepts: Names, or a number for each step by name; by default, the rollout's.
-        features: Find the best concept for each of these, and not the reverse.
+    `concepts` are names, or a number for each step by name; by default, the rollout's. With
+    `features`, it finds the best concept for each of those, and not the reverse.
     """
     data, labels = Samples.read_by(sae, rollout), _labels(rollout, concepts)
     chosen = torch.tensor(
@@ -151,13 +152,11 @@ def _columns(
 ) -> Iterator[tuple[Tensor, Float[Tensor, "step column"]]]:
     """The chosen features and then the units, at the given steps."""
     each = data.source.positions.numel()
-    for span, batch in data.part(steps).in_order(len(sae)):
-        features = sae.encode_vectors(batch.x.to(sae.W_enc.device))[:, chosen].cpu()
+    for span, batch, features, _ in peaks(sae, data.part(steps), chosen):
         units = batch.x.view(-1, each, data.source.width)
         # A feature can fire on a unit's negative side, so a unit gets its lowest position too.
         strongest = [units.amax(1), units.amin(1)] if each > 1 else []
-        peaks = features.view(len(units), each, -1).amax(1)
-        yield steps[span], torch.cat([peaks, units.flatten(1), *strongest], dim=1).double()
+        yield steps[span], torch.cat([features, units.flatten(1), *strongest], dim=1).double()
 
 
 def _unit_name(data: Samples, column: int) -> str:

@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechrl.engine.correlation import pearson
+
 BINS = 16
 
 
@@ -59,7 +61,7 @@ class Correlations:
         xy = torch.cat([by_bin[-1:], runs @ by_bin[:-1]])
         y = torch.cat([counts[-1:], runs @ counts[:-1]])[:, None]
         yy = torch.cat([value_squares.view(1, 1), y[1:]])
-        return _pearson(counts[:-1].sum(), by_bin[:-1].sum(0), y, xx, yy, xy)
+        return pearson(counts[:-1].sum(), by_bin[:-1].sum(0), y, xx, yy, xy)
 
     def range(self, name: str, row: int, column: int, reversed: bool) -> Range:
         if row == 0:
@@ -75,23 +77,6 @@ class Correlations:
     def _runs(self, name: str) -> Int[Tensor, "2 range"]:
         """The first and last bin of each range."""
         return torch.triu_indices(len(self.bins[name]), len(self.bins[name]))
-
-
-def products(x: Float[Tensor, "*each"], y: Float[Tensor, "*each"]) -> Float[Tensor, "*each 6"]:
-    """The terms whose sums give a correlation; zeros where `y` is missing."""
-    terms = torch.stack([torch.ones_like(x), x, y, x * x, y * y, x * y], dim=-1)
-    return terms.masked_fill(y.isnan()[..., None], 0)
-
-
-def correlation(sums: Float[Tensor, "*each 6"]) -> Float[Tensor, "*each"]:
-    return _pearson(*sums.unbind(-1))
-
-
-def _pearson(n: Tensor, x: Tensor, y: Tensor, xx: Tensor, yy: Tensor, xy: Tensor) -> Tensor:
-    """Zero where either side is constant."""
-    across, along = n * xx - x * x, n * yy - y * y
-    varies = (across > 1e-10 * n * xx) & (along > 1e-10 * n * yy)
-    return ((n * xy - x * y) / (across * along).sqrt()).where(varies, 0)
 
 
 def _bins(values: Float[Tensor, " step"]) -> Float[Tensor, "bin 2"]:

@@ -15,6 +15,7 @@ from mechrl.engine.moments import mean_and_spread
 from mechrl.probes.states import input_blocks
 from mechrl.rollouts.rollout import Rollout
 from mechrl.sae.dictionary import Dictionary
+from mechrl.sae.firing import firings
 from mechrl.sae.samples import Samples
 from mechrl.steering.divergence import Divergence
 
@@ -105,26 +106,23 @@ def score(
 ) -> Reconstruction:
     """Variance explained, L0, dead and dense features and, given an agent, the action KL.
 
-    Of the rollout that the dictionary was trained on, only the held-out episodes are used. A tensor
-    is taken as it is, and gives no intervals.
-
-    Args:
-        target: With a tensor and a transcoder, the activations that it should predict.
-        agent: By default, the rollout's.
+    The episodes that the dictionary was trained on are left out, of its own rollout and of any
+    other with that environment and seed. A tensor is taken as it is, and gives no intervals; nor is
+    anything left out for a dictionary that was trained on one. With a tensor, a transcoder needs
+    the `target` activations too. `agent` defaults to the rollout's.
     """
     data = Samples.read_by(sae, activations, target)
     data = data.unseen_by(sae) if isinstance(activations, Rollout) else data
     rollout, each = data.rollout, data.source.positions.numel()
     mean, _ = mean_and_spread(x.y.view(-1, each, x.y.shape[1]) for _, x in data.in_order())
-    firings, by_step = torch.zeros(len(sae), dtype=torch.long), []
-    for _, batch in data.in_order(len(sae)):
-        features = sae.encode_vectors(batch.x.to(sae.W_enc.device))
-        fires, error = features != 0, sae.decode_vectors(features).cpu() - batch.y
+    fired, by_step, decoder = torch.zeros(len(sae), dtype=torch.long), [], sae.W_dec.float()
+    for _, batch, found in firings(sae, data):
+        error = (found.times(decoder, len(batch.x)) + sae.b_dec).cpu() - batch.y
         variance = (batch.y.view(-1, *mean.shape) - mean).square().sum((1, 2)).double()
         explained = variance - error.view(len(variance), -1).square().sum(1)
-        active = fires.view(len(variance), -1).sum(1).cpu()
+        active = (found.row.cpu() // each).bincount(minlength=len(variance))
         by_step.append(torch.stack([explained, variance, active, 0 * active + each], dim=1))
-        firings += fires.sum(0).cpu()
+        fired += found.column.cpu().bincount(minlength=len(sae))
     totals = sum_by(torch.cat(by_step), rollout.episode)
     sums = {"variance explained": totals[:, :2], "L0": totals[:, 2:]}
     settings = {"dictionary": repr(sae), "samples": len(data), "episodes": len(totals)}
@@ -134,7 +132,7 @@ def score(
         agent.require_own(rollout)
         placed = sae.at(*[str(data.source.site), str(data.target.site)][: 1 + sae.is_transcoder])
         sums |= _policy_sums(agent, placed, rollout[:: -(-len(rollout) // STEPS_FOR_KL)])
-    return Reconstruction(sums, firings / len(data), settings=settings)
+    return Reconstruction(sums, fired / len(data), settings=settings)
 
 
 def _policy_sums(agent: Agent, sae: Dictionary, rollout: Rollout) -> dict[str, Tensor]:

@@ -153,10 +153,13 @@ class Samples:
 
     @cached_property
     def origin(self) -> str:
-        """Equal for two rollouts whose episodes of the same number are the same episodes."""
+        """Equal for two rollouts whose episodes of the same number start alike.
+
+        Another way to act, or another checkpoint, may then repeat any part of an episode.
+        """
         whole = self.rollout.whole
         if "seed" in whole.settings:
-            return " ".join(str(whole.settings.get(x)) for x in ("env", "weights", "act", "seed"))
+            return f"{whole.settings.get('env')} {whole.settings['seed']}"
         return Samples(whole[:STEPS_CHECKSUMMED], self.source, self.source).checksum()
 
     def checksum(self) -> str:

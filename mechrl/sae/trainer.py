@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mechrl.core.errors import DivergedError
+from mechrl.engine.adam import adam_step
 from mechrl.engine.kernels import linear
 from mechrl.sae import sparse
 from mechrl.sae.samples import Batch
@@ -148,25 +149,11 @@ class Trainer:
     def _descend(self, gradients: Weights) -> None:
         recipe, (first, second) = self.recipe, self.state["moments"]
         pace = self._pace * recipe.learning_rate * min(recipe.batch_size / USUAL_BATCH, 1) ** 0.5
-        count = gradients.encoder.new_full((), self.state["step"] + 1)
-        encoder_rate = ENCODER_RATE * self.rule.encoder_pace
-        for at, rate in enumerate((encoder_rate, encoder_rate, DECODER_RATE, DECODER_RATE)):
-            # torch.optim would import the compiler, which takes longer than a small run.
-            torch._fused_adam_(
-                [self.weights[at]],
-                [gradients[at]],
-                [first[at]],
-                [second[at]],
-                [],
-                [count],
-                lr=rate * pace / self.weights[at // 2 * 2].shape[1] ** 0.5,
-                beta1=BETAS[0],
-                beta2=BETAS[1],
-                weight_decay=0.0,
-                eps=1e-8,
-                amsgrad=False,
-                maximize=False,
-            )
+        rates = (ENCODER_RATE * self.rule.encoder_pace, DECODER_RATE)
+        for layer, rate in zip((slice(2), slice(2, 4)), rates, strict=True):
+            tensors = self.weights[layer], gradients[layer], first[layer], second[layer]
+            scaled = rate * pace / self.weights[layer][0].shape[1] ** 0.5
+            adam_step(*tensors, self.state["step"] + 1, scaled, BETAS)
 
     def _revive(self, x: Tensor, error: Tensor) -> None:
         """Point each dead feature at one of the worst samples, to write what is missing there."""

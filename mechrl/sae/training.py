@@ -52,23 +52,23 @@ def train(
 ) -> Dictionary:
     """Train a sparse autoencoder. A low error does not show that the agent can play: see `evaluate`.
 
-    Args:
-        activations: A rollout, in memory or on disk, or a tensor with a row for each step.
-        site: The recorded site to read, or the name of the site that a tensor came from.
-        kind: "topk", "batchtopk", "jumprelu" or "relu" (with L1); or a baseline, "pca" or "nmf".
-        features: By default 8 for each entry of a vector; for a baseline, k.
-        k: How many features fire in a sample: at most for "topk", on average for the others. By
-            default 32, or a quarter of a vector's entries if that is less.
-        target: A later site to predict, or a tensor of its activations, which makes a transcoder.
-        read: Whether each "position" of a feature map or of tokens is a sample, or the "flat" row.
-        samples: How many to train on, going over the data as often as that takes.
-        held_out: The share of a rollout's episodes to keep for `score` and `evaluate`.
-        learning_rate: A factor on the usual rate, which follows the width and the batch size.
-        penalty: A fixed sparsity penalty for "jumprelu" or "relu", in place of one that aims at k.
-        precision: "auto" runs the encoder in bfloat16 where the hardware has it, for as long as that
-            adds under 2% to the error.
-        checkpoint: A file to write every `checkpoint_seconds`. The same call resumes from it.
-        device: By default the tensor's, or that of the rollout's agent.
+    `activations` is a rollout, in memory or on disk, or a tensor with a row for each step. `site`
+    is the recorded site to read, or the one that a tensor came from. `read` makes each "position"
+    of a feature map or of tokens a sample, or the "flat" row. `target`, a later site or a tensor of
+    its activations, makes a transcoder. A share `held_out` of a rollout's episodes is kept for
+    `score` and `evaluate`.
+
+    `kind` is "topk", "batchtopk", "jumprelu" or "relu" (with L1), or a baseline, "pca" or "nmf".
+    There are by default 8 `features` for each entry of a vector, and k in a baseline. `k` is how
+    many fire in a sample: at most for "topk", and on average for the others. It defaults to 32, or
+    a quarter of the entries if that is less. A fixed `penalty` for "jumprelu" or "relu" takes the
+    place of one that aims at k.
+
+    Training goes over the data as often as `samples` takes. `learning_rate` is a factor on the
+    usual rate, which follows the width and the batch size. `precision="auto"` runs the encoder in
+    bfloat16 where the hardware has it, for as long as that adds under 2% to the error. The file
+    `checkpoint` is written every `checkpoint_seconds`, and the same call resumes from it. `device`
+    defaults to the tensor's, or that of the rollout's agent.
     """
     require_positive(features=features, k=k, samples=samples, batch_size=batch_size)
     require_kind(kind)

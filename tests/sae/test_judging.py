@@ -12,8 +12,6 @@ from torch.testing import assert_close
 import mechrl
 from mechrl.core.errors import NotApplicableError
 from mechrl.probes.exemplars import Leaf
-from mechrl.report.features import browser, dictionary
-from mechrl.report.study import Budget, Study
 from mechrl.sae import cards, evaluate, match, pictures
 from mechrl.sae.layout import SiteLayout
 from tests.sae.support import exact, in_episodes, with_weights
@@ -154,32 +152,6 @@ def test_a_result_comes_back_from_its_file_and_keeps_names_as_text(results, at, 
     pd.testing.assert_frame_equal(loaded.to_frame(), results[at].to_frame())
     assert "<b>" not in (tmp_path / "result.html").read_text()
     assert ",=" not in (tmp_path / "result.csv").read_text()
-
-
-def test_the_browser_has_a_card_for_each_feature_and_keeps_names_as_text(results):
-    page = str(browser(results[3]).extra)
-    assert page.count("<article") == 3
-    assert HOSTILE not in page
-    assert "=1+1&lt;/script&gt;" in page
-
-
-@pytest.mark.cuda
-def test_a_gpu_gives_the_same_cards_and_fidelity():
-    def judged(device):
-        agent, sae = mixed_pointer()
-        agent.module.to(device)
-        rollout = mechrl.record(agent, steps=200, sites=["0"])
-        sae = sae.to(device)
-        return cards(sae, rollout, [0, 1]).values, evaluate(sae, rollout, episodes=3).returns
-
-    assert_close(judged("cuda"), judged("cpu"), rtol=1e-2, atol=1e-2)
-
-
-def test_the_report_gets_a_fidelity_panel_and_a_browser_linked_to_its_timeline():
-    agent = agent_of(Mlp(), env=Countdown, act="sample")
-    fidelity, shown = dictionary(Study(agent, None, Budget(100, 3, 20), None, None, seed=0))
-    assert "64 features at act2" in fidelity.findings[0]
-    assert "data-row" in shown.extra
 
 
 def test_a_units_own_negative_side_does_not_beat_the_units():

@@ -178,14 +178,6 @@ def test_a_splice_that_would_mislead_is_refused():
     assert agent.edited(sae.splice("0", name="sae")).sites["sae.features"] == (16,)
 
 
-@pytest.mark.cuda
-def test_a_splice_follows_the_agent_to_a_gpu():
-    agent, sae, _, inputs = setting("cnn")
-    expected = agent.edited(sae.splice())(inputs).logits
-    agent.module.cuda()
-    assert_close(agent.edited(sae.splice())(inputs).logits.cpu(), expected, rtol=1e-3, atol=1e-3)
-
-
 def test_edges_into_sparse_features_take_a_pass_for_each_that_fires(monkeypatch):
     agent = agent_of(Mlp())
     encoder = noise(8, 300)

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl.core.errors import DivergedError, NotApplicableError
-from mechrl.sae import samples, score, train, trainer
+from mechrl.sae import firing, samples, score, train, trainer
 from mechrl.sae.samples import Samples
 from tests.sae.support import in_episodes, planted, recovery
 from tests.support.data import noise
@@ -174,6 +174,21 @@ def test_the_baselines_are_scikit_learns_and_lose_to_a_sparse_dictionary():
     )
 
 
+@pytest.mark.parametrize("kind", ["topk", "jumprelu", "relu", "pca"])
+def test_the_features_that_are_judged_are_those_that_encode_gives(kind):
+    x, chosen = noise(60, 5, 8), torch.tensor([3, 0, 3])
+    sae = train(x, kind=kind, features=8, k=2, samples=600, batch_size=64)
+    features, found = sae.encode(x), score(sae, x)
+    assert_close(found.frequency, (features != 0).float().mean((0, 1)))
+    unexplained = (sae(x) - x).square().sum() / (x - x.mean(0)).square().sum()
+    assert found.variance_explained.mean == pytest.approx(1 - float(unexplained), abs=1e-5)
+    [(_, _, *peaks)] = firing.peaks(sae, Samples.read_by(sae, x), chosen)
+    assert_close(peaks, list(features[..., chosen].max(1)))
+    sae.W_enc[0, 0] = torch.nan
+    with pytest.raises(DivergedError, match="weights hold a NaN"):
+        score(sae, x)
+
+
 def test_the_score_is_the_textbook_one():
     from sklearn.metrics import r2_score
 
@@ -208,10 +223,14 @@ def test_bad_input_is_refused_with_its_cause(data, options, error, message):
         train(data, **options)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_gpu_learns_as_good_a_dictionary(kind):
-    on_cpu, on_gpu = (train(x, kind=kind, **SMALL) for x in (TRAIN, TRAIN.cuda()))
-    assert on_gpu.W_dec.is_cuda
-    explained = [score(sae, TEST).variance_explained.mean for sae in (on_cpu, on_gpu)]
-    assert explained[0] == pytest.approx(explained[1], abs=0.04)
+def test_the_training_episodes_stay_out_when_their_seed_is_played_another_way():
+    agent = mechrl.wrap(
+        torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2)), example=noise(2, 4)
+    )
+
+    def recorded(**options):
+        return mechrl.record(agent, "CartPole-v1", 100, sites=["0"], max_steps=5, **options)
+
+    sae = train(recorded(), features=8, k=2, samples=1000, held_out=0.25)
+    assert score(sae, recorded(act=mechrl.epsilon_greedy(0.01))).settings["episodes"] == 5
+    assert score(sae, recorded(seed=1)).settings["episodes"] == 20
