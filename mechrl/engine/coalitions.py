@@ -72,7 +72,7 @@ def shapley(
     game draws its own orders, so errors cancel in a mean over games.
     """
     require_positive(games=games)
-    count = plan(players, method, samples, cost=2 * max(players - 1, 1))
+    count = plan(players, method, samples)
     if not count:
         return _enumerated(game, games, players, 1, rows)
     return _sampled(game, games, players, _orders, 2 * players, count, seed, rows)
@@ -94,21 +94,25 @@ def interactions(
     others. A sample is a random coalition with its complement, which is exact up to triples.
     """
     require_positive(games=games)
-    cost = 2 + players * (players + 1)
-    count = plan(players, method, samples, cost)
+    count = plan(players, method, samples, pairs=True)
     if not count:
         return _enumerated(game, games, players, 2, rows)
-    return _sampled(game, games, players, _neighbourhoods, cost, count, seed, rows)
+    return _sampled(game, games, players, _neighbourhoods, cost(players, True), count, seed, rows)
 
 
 def worths(game: Game, games: int, present: Present, rows: int = ROWS) -> Worths:
     """Every game's worth for a few coalitions that they share."""
-    blocks = _blocks(games, rows // present.shape[1])
-    return torch.cat([_play(game, block, present, rows) for block in blocks])
+    each = blocks(games, rows // present.shape[1])
+    return torch.cat([_play(game, block, present, rows) for block in each])
 
 
-def plan(players: int, method: Method, samples: int | None, cost: int) -> int:
-    """How many samples of `cost` coalitions to draw, or 0 to enumerate. Too much is refused."""
+def cost(players: int, pairs: bool = False) -> int:
+    """The coalitions in one sample, of Shapley values or of the pairs' interactions."""
+    return 2 + players * (players + 1) if pairs else 2 * max(players - 1, 1)
+
+
+def plan(players: int, method: Method, samples: int | None, pairs: bool = False) -> int:
+    """How many samples to draw, or 0 to enumerate. Too much is refused."""
     if method not in get_args(Method):
         raise UnknownNameError("method", method, get_args(Method))
     require_positive(players=players, samples=samples)
@@ -120,12 +124,13 @@ def plan(players: int, method: Method, samples: int | None, cost: int) -> int:
             f"and the limit is {MOST_EXACT_PLAYERS} players. Use method='sampled', which gives "
             "standard errors."
         )
-    budget = samples * cost if samples else max(SAMPLES * cost, 2**CHEAP_PLAYERS)
+    each = cost(players, pairs)
+    budget = samples * each if samples else max(SAMPLES * each, 2**CHEAP_PLAYERS)
     is_cheap = players <= MOST_EXACT_PLAYERS and 2**players <= budget
     return 0 if method == "exact" or (method == "auto" and is_cheap) else samples or SAMPLES
 
 
-def _blocks(count: int, size: int) -> Iterator[slice]:
+def blocks(count: int, size: int) -> Iterator[slice]:
     size = max(size, 1)
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
@@ -148,9 +153,9 @@ def _joined(parts: list[Shares]) -> Shares:
 
 def _enumerated(game: Game, games: int, players: int, order: int, rows: int) -> Shares:
     parts = []
-    for block in _blocks(games, rows // 2**players):
+    for block in blocks(games, rows // 2**players):
         total = torch.zeros((), dtype=torch.double)
-        for span in _blocks(2**players, min(rows, ROWS)):
+        for span in blocks(2**players, min(rows, ROWS)):
             present, weights = _coalitions(players, order, span.start, span.stop)
             found = _play(game, block, present[None], rows)
             if span.start == 0:
@@ -185,16 +190,16 @@ def _sampled(
     games: int,
     players: int,
     design: Callable[[Tensor], Design],
-    cost: int,
+    each: int,
     samples: int,
     seed: int,
     rows: int,
 ) -> Shares:
     # Numbers are drawn in the order of game and sample, so the blocks do not affect them.
     generator, parts = torch.Generator().manual_seed(seed), []
-    for block in _blocks(games, rows // (cost * samples)):
+    for block in blocks(games, rows // (each * samples)):
         total = squares = torch.zeros((), dtype=torch.double)
-        for span in _blocks(samples, rows // cost):
+        for span in blocks(samples, rows // each):
             shape = (block.stop - block.start, span.stop - span.start, players + 1)
             present, estimate = design(torch.rand(shape, generator=generator, dtype=torch.double))
             found = _play(game, block, present, rows)

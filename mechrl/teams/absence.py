@@ -64,9 +64,13 @@ class StandIn:
 
 
 def without(
-    team: Team, names: str | Collection[str], absent: str = "idle", *, noop: Any = None
+    team: Team, names: str | Collection[str], *, absent: str = "idle", noop: Any = None
 ) -> Callable[[Output, Generators], Tensor]:
-    """An `act=` with which these teammates stay idle or act at random, and the rest play on."""
+    """An `act=` with which these teammates stay idle or act at random, and the rest play on.
+
+    `absent` is "idle" or "random". `noop` is the idle action, or a dict of them: by default action
+    0, or zeros. Action 0 need not be nothing: a speaker's is a message.
+    """
     names = [names] if isinstance(names, str) else list(names)
     for name in set(names) - set(team.names):
         raise UnknownNameError("teammate", name, team.names)

@@ -65,6 +65,7 @@ class Critic(Part):
 
     @property
     def reads_actions(self) -> bool:
+        """Whether it is an action-value critic or a mixer."""
         return "actions" in self.network.example.obs
 
     def value(self, inputs: Tree) -> Float[Tensor, " batch"]:
@@ -76,7 +77,7 @@ class Critic(Part):
         if self.reads_actions and actions is None:
             raise ValueError(f"The {self.name} reads the teammates' actions. Pass them too.")
         if "memory" in self.network.example.obs and memory is None:
-            raise ValueError(f"The {self.name} depends on recurrent state. Pass rollout[rows].")
+            raise ValueError(f"The {self.name} has memory. Pass rollout[rows], or state=.")
         roster, obs = self.team.roster, tree.map_leaves(as_tensor, dict(obs))
         first = tree.leaves(obs)[0]
         everyone = first.new_ones(len(first), len(roster.names), dtype=torch.bool)
@@ -113,7 +114,7 @@ def _inputs(roster: Roster, keys: Sequence[str], obs: Tree, actions: Tree, state
     inputs = {"obs": {key: part for key, part in obs.items() if key != MASK}}
     if any(roster.critics[key].reads_actions for key in keys):
         inputs["actions"] = {
-            name: _encoded(member.space, as_tensor(actions[name]), active)
+            name: _encoded(member.space, as_tensor(actions[name]).to(active.device), active)
             for active, (name, member) in zip(obs[ACTIVE].T, roster.members.items(), strict=True)
         }
     state = state or {}

@@ -22,10 +22,9 @@ class Value:
     A value for each teammate, [batch, teammate], works too. Without `call`, the module gets the
     observations side by side, or the global state if it reads one.
 
-    Args:
-        reads: What `obs` should hold besides: "state", the game's global state, and "active".
-        memory: A recurrent critic's initial state. The call is then `(obs, memory)`, and returns
-            the value and the next memory.
+    `reads` is what `obs` should hold besides: "state", the game's global state, and "active".
+    `memory` is a recurrent critic's initial state. The call is then `(obs, memory)`, and returns
+    the value and the next memory.
     """
 
     module: nn.Module
@@ -85,6 +84,7 @@ class Mixer(Value):
 
     @classmethod
     def additive(cls) -> "Mixer":
+        """VDN: the sum of the teammates' chosen Q-values."""
         return cls(nn.Module(), lambda obs, q: q.sum(1))
 
     def _usual(self, obs: Mapping[str, Tree], *rest: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import SiteTarget, Target, checked
+from mechrl.engine.blocks import run_in_blocks
 from mechrl.rollouts.environments import innermost
 from mechrl.rollouts.joint import Space
 from mechrl.rollouts.play import chooser
@@ -54,6 +56,7 @@ class Team(Agent):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Everyone who plays, in the game's order."""
         return self.roster.names
 
     @property
@@ -63,6 +66,7 @@ class Team(Agent):
 
     @property
     def opponents(self) -> tuple[str, ...]:
+        """Those who play, but whose rewards and critics are not the team's."""
         return tuple(name for name in self.names if name not in self.scored)
 
     @property
@@ -72,6 +76,7 @@ class Team(Agent):
 
     @property
     def has_critic_each(self) -> bool:
+        """Whether each teammate has a critic of its own."""
         return bool(self.roster.critics) and CRITIC not in self.roster.critics
 
     def __getitem__(self, name: str) -> Teammate:
@@ -82,7 +87,15 @@ class Team(Agent):
         """The critic as an agent of its own: one teammate's, or the mean of those who are scored."""
         if not self.roster.critics:
             raise NotApplicableError(f"{self.name} has no critic. Give one to teams.wrap.")
-        return Critic.of(self, self.scored if of is None else (self.member(of).name,))
+        teammates = self.scored if of is None else (self.member(of).name,)
+        if teammates not in self._critics:
+            self._critics[teammates] = Critic.of(self, teammates)
+        return self._critics[teammates]
+
+    @cached_property
+    def _critics(self) -> dict[tuple[str, ...], Critic]:
+        """Kept, since finding a critic's sites takes longer than sharing out its value."""
+        return {}
 
     def on(self, name: str, edit: Edit) -> Edit:
         """An edit in a teammate's own terms, such as `Steer("fc1", ...)`, as one of the team."""
@@ -117,17 +130,22 @@ class Team(Agent):
         return self.roster.lineup.joint.split(actions)
 
     def join(self, actions: Mapping[str, Any]) -> Shaped[Tensor, "batch *joint"]:
+        """A dict of actions by teammate as joint actions."""
         return self.roster.lineup.joint.join(actions)
 
     def choose(self, output: Output, generators: Generators) -> Shaped[Tensor, "batch *joint"]:
         """The joint action that the team takes in its usual way, for an `act=` to build on."""
         return chooser(self, self.act)(output, generators).cpu()
 
-    def mixing_weights(self, obs: Any) -> Float[Tensor, "batch teammate embed"]:
+    def mixing_weights(
+        self, obs: Any, *, state: Any = None
+    ) -> Float[Tensor, "batch teammate embed"]:
         """The weights |W1(s)| with which a QMIX mixer takes in each teammate's Q-value."""
         if not self.roster.mixes or HYPERNETWORK not in self.sites:
             raise NotApplicableError(f"{self.name} has no QMIX mixer with a layer hyper_w_1.")
-        raw = (self.run(self.inputs(obs), [HYPERNETWORK]).cache or {})[HYPERNETWORK]
+        raw = (run_in_blocks(self, self.inputs(obs, state), [HYPERNETWORK]).cache or {})[
+            HYPERNETWORK
+        ]
         return raw.abs().reshape(len(raw), len(self.scored), -1)
 
     def env_for(self, game: Any) -> Any:
@@ -143,6 +161,7 @@ class Team(Agent):
         return game if is_wrapped else env
 
     def edited(self, *given: Edit | EditSet) -> "Team":
+        """A new team that makes these edits. For one in a teammate's own terms, see `on`."""
         team: Any = super().edited(*given)
         for edit in team.edits[len(self.edits) :]:
             member = self.roster.members.get(edit.site.name.partition(".")[0])
@@ -161,6 +180,7 @@ class Team(Agent):
         return super()._conform(replace(given, obs=obs))
 
     def member(self, name: str) -> Member:
+        """One teammate's place in the team's step. An unknown name is refused."""
         if name not in self.roster.members:
             raise UnknownNameError("teammate", name, self.names)
         return self.roster.members[name]

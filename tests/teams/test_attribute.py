@@ -343,13 +343,13 @@ def test_bad_input_names_its_cause(options, error, message):
         attribute(**{"critic": product, "obs": obs, "actions": actions} | options)
 
 
-@pytest.mark.cuda
+@pytest.mark.device
 @pytest.mark.parametrize("method", ["exact", "sampled", "integrated_gradients", "gradient"])
-def test_a_gpu_gives_the_same_credit(method, from_terms):
+def test_a_gpu_gives_the_same_credit(method, from_terms, device):
     point = states(20)
     critic = Joint(*point)
     options = {"method": method, "shows": {"a": {"b": [0]}}}
     for mask in ("slice", "entity"):
         expected = attribute(critic.cpu(), *point, mask=mask, **options).values
-        found = attribute(critic.cuda(), *point, mask=mask, **options).values
+        found = attribute(critic.to(device), *point, mask=mask, **options).values
         assert_close(found, expected, atol=1e-4, rtol=1e-3)

@@ -82,14 +82,16 @@ def test_random_teammates_share_their_luck_between_coalitions():
 
 def test_stand_ins_keep_to_masks_and_bounds():
     team = patrol(masks=True)
-    act = teams.without(team, "a", "random")
+    act = teams.without(team, "a", absent="random")
     rollout = mechrl.record(team, steps=300, sites=[], act=act)
     taken = torch.stack([rollout.step % 3, rollout.actions[:, 0]], 1).unique(dim=0)
     assert taken.tolist() == [[0, 1], [0, 2], [1, 0], [1, 2], [2, 0], [2, 1]]
     with pytest.raises(NotApplicableError, match="forbids a's no-op"):
         teams.return_shares(team, episodes=2)
     team = patrol(MIXED)
-    rollout = mechrl.record(team, steps=300, sites=[], act=teams.without(team, "a", "random"))
+    rollout = mechrl.record(
+        team, steps=300, sites=[], act=teams.without(team, "a", absent="random")
+    )
     drawn = team.split(rollout.actions)["a"]
     assert drawn.abs().max() <= 1
     assert drawn.std() == pytest.approx(3**-0.5, abs=0.05)
@@ -272,7 +274,7 @@ def test_foragers_need_each_other_in_the_environment_and_in_the_mixer(agents):
             lambda team, rows: teams.agreement(
                 teams.attribute(team, rows), teams.return_shares(team, episodes=2, seed=1)
             ),
-            "seeds are 0 and 1",
+            "'seed': 0, .* 'seed': 1",
         ),
     ],
 )
@@ -280,3 +282,61 @@ def test_bad_input_names_its_cause(call, message):
     team = patrol()
     with pytest.raises((ValueError, TypeError), match=message):
         call(team, mechrl.record(team, steps=12, sites=[]))
+
+
+def test_the_environment_is_asked_about_the_episodes_that_were_recorded():
+    team = patrol()  # Its usual way is to sample.
+    rollout = mechrl.record(team, steps=36, sites=[], act="greedy")
+    credit = teams.attribute(team, rollout, baseline="noop")
+    with pytest.raises(ValueError, match="the same episodes"):
+        teams.agreement(credit, teams.return_shares(team, episodes=6))
+    shares = teams.return_shares(team, episodes=6, act="greedy")
+    assert teams.agreement(credit, shares).correlation.mean == pytest.approx(1)
+    whole = teams.importance(team, rollout[rollout.step == 0], horizon=6)
+    assert_close(whole.value, shares.value)
+
+
+def test_same_first_skips_the_environments_ties_and_shares_out_the_critics():
+    truth = torch.tensor([[2.0, 1, 0], [0, 2, 1], [1, 1, 0], [0, 0, 3]])
+    values = torch.tensor([[5.0, 0, 0], [3, 2, 0], [0, 0, 1], [0, 4, 4]])
+    found = teams.Agreement(list("abc"), values, truth, torch.arange(4))
+    assert found.same_first.mean == pytest.approx((1 + 0 + 0.5) / 3)
+    expected = torch.corrcoef(torch.stack([values.flatten(), truth.flatten()]))[0, 1]
+    assert found.correlation.mean == pytest.approx(float(expected), abs=1e-4)
+    alike = teams.Agreement(list("abc"), values, truth[:, :1].expand(4, 3), torch.arange(4))
+    assert alike.to_frame()["score"].isna().tolist() == [False, True, True]
+
+
+def test_credit_over_time_draws_one_episodes_steps():
+    team = patrol()
+    rollout = mechrl.record(team, steps=18, sites=[])
+    credit = teams.attribute(team, rollout, baseline="noop")
+    for episode, chart in ((0, credit.plot_over_time()), (2, credit.plot_over_time(2))):
+        drawn = chart.data.pivot(index="step", columns="teammate", values="credit")
+        assert_close(torch.tensor(drawn.to_numpy()), credit.values[rollout.episode == episode])
+    with pytest.raises(ValueError, match="No episode is named 7"):
+        credit.plot_over_time(7)
+
+
+def test_an_edit_at_the_output_site_overrules_that_teammate_alone():
+    team = patrol(MIXED)
+    assert [team.output_site(name) for name in "ab"] == ["a.out.action", "b.out.logits"]
+    rows = mechrl.record(team, steps=12, sites=[])
+    forced = team.edited(mechrl.Edit(team.output_site("b"), lambda x: x * 0 + torch.eye(3)[2]))
+    before, after = (team.split(each(rows).action) for each in (team, forced))
+    assert (after["b"] == 2).all()
+    assert_close([after["a"], after["c"]], [before["a"], before["c"]])
+
+
+def test_bare_observations_take_a_critics_memory_as_state():
+    def judge(obs, memory):
+        return obs["a"][:, 0] * memory[:, 0], memory + obs["b"][:, :1]
+
+    critic = teams.Value(nn.Module(), judge, memory=torch.ones(1))
+    team = teams.wrap(nn.Linear(4, 3), critic, env=partial(Patrol, THREE))
+    rows = mechrl.record(team, steps=12, sites=[])
+    explain = partial(teams.attribute, team, baseline="zeros")
+    assert_close(explain(rows.obs, state=rows.state).values, explain(rows).values)
+    assert_close(explain(rows, state="initial")["a"], rows.obs["a"][:, 0])
+    with pytest.raises(ValueError, match="has memory"):
+        explain(rows.obs)

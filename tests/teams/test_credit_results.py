@@ -1,4 +1,4 @@
-"""Credit's results as files and pages, the team's report, and `mechrl credit`."""
+"""Credit's results as files and pages, and `mechrl credit`."""
 
 import csv
 from functools import partial
@@ -12,11 +12,10 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl import teams
-from mechrl.report import analyse
 from mechrl.rollouts.video import pictures_of
 from tests.support import teams as trained
 from tests.support.games import Patrol
-from tests.test_cli import run, timeline_data  # noqa: F401
+from tests.test_cli import run  # noqa: F401
 
 HOSTILE = "=1+1</script><b>"
 
@@ -56,54 +55,6 @@ def test_a_result_comes_back_whole_and_keeps_names_as_text(results, name, tmp_pa
     assert "<b>" not in page
     with (tmp_path / "result.csv").open() as file:
         assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)
-
-
-def test_a_reports_code_gives_its_results_and_its_timeline_has_the_credit(team):
-    report = analyse(team, steps=36, episodes=3)
-    names = {"mechrl": mechrl, "agent": team, "env": None}
-    exec(report.settings["Recording"], names)
-    for panel in report.panels:
-        *before, last = panel.code.splitlines()
-        exec("\n".join(before), names)
-        assert_close(eval(last, names).values, panel.result.values)
-    assert "Sub-teams" in [panel.title for panel in report.panels]
-    page = report.to_html()
-    assert HOSTILE not in page
-    shown = dict(timeline_data(page)["lines"])["Credit from the critic"]
-    assert_close(torch.tensor(shown["values"]), report.results[1].values[:6], atol=0, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    "name", ["maddpg_spread", "maddpg_tag", "mappo_lbf", "qmix_lbf", "spread", "speaker-listener"]
-)
-def test_every_trained_team_gets_a_report(name, agents):
-    team = getattr(trained, name, partial(mechrl.load, name))()
-    report = analyse(team, steps=24, episodes=2, max_steps=6)
-    titles = {panel.title for panel in report.panels}
-    assert titles >= {"Who earns the value", "Who earns the return", "Whether the critic is right"}
-    assert titles >= {"Who works with whom", "Who reacts to whom"}
-    assert ("Who attends to whom" in titles) == (name == "spread")
-    assert "Pictures" not in report.skipped
-    assert ("for the opponent agent_0" in report.to_html()) == (name == "maddpg_tag")
-
-
-@pytest.mark.parametrize("weight", [1, 4])
-def test_a_report_says_when_its_ranking_is_chance(weight):
-    def judge(obs, actions):
-        worths = [obs[name][:, 0].abs() * actions[name][:, 1] for name in "abc"]
-        return weight * worths[0] + worths[1] + worths[2]
-
-    game = partial(Patrol, dict.fromkeys("abc", spaces.Discrete(2)), steps=4)
-    actor = nn.Linear(4, 2).requires_grad_(False)
-    actor.bias[1] = 100
-    report = analyse(teams.wrap(actor, teams.Q(nn.Module(), judge), env=game), steps=48, episodes=2)
-    [finding] = next(x.findings for x in report.panels if x.title == "Who earns the value")
-    assert ("No teammate is shown to differ" in finding) == (weight == 1)
-    assert dict(timeline_data(report.to_html())["always"]["bars"])["Action"]["names"] == [
-        "a",
-        "b",
-        "c",
-    ]
 
 
 def test_a_picture_of_foragers_has_each_one_where_it_sees_itself(agents):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from gymnasium import spaces
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, silhouette_score
 from torch import nn
 from torch.testing import assert_close
 
@@ -103,6 +103,16 @@ def test_a_mixer_without_sub_teams_gives_one_group():
         assert not teams.mixer_groups(team, record(team, 30)).values.any()
 
 
+@pytest.mark.parametrize("count", [2, 4, 6])
+def test_the_silhouette_is_scikit_learns(count):
+    weights = torch.rand(5, 7, 3)
+    found = teams.mixer_groups(weights, count=count)
+    expected = silhouette_score(
+        weights.transpose(0, 1).flatten(1), found.values[0], metric="cosine"
+    )
+    assert float(found.silhouette) == pytest.approx(expected, abs=1e-5)
+
+
 def test_groups_follow_a_change_over_time():
     early, late = torch.tensor([0, 0, 0, 1, 1, 1]), torch.tensor([0, 1, 0, 1, 2, 2])
     labels = torch.cat([early.expand(20, 6), late.expand(10, 6)])
@@ -141,6 +151,10 @@ def test_latents_recover_planted_squads_as_they_change_and_none_elsewhere(is_sha
     if not is_shared:
         with pytest.raises(NotApplicableError, match="at least 8 steps"):
             teams.latent_groups(team, rollout, "1", window=4)
+        # Each episode's last window has two steps, which must not count as one group of all.
+        ragged = teams.latent_groups(team, rollout[:40], "1", window=9)
+        assert ragged.step.tolist() == [0, 9] * 2
+        assert ragged.together.min() == 0
 
 
 def test_relevance_clusters_tell_teammates_that_read_different_things():

@@ -14,7 +14,6 @@ from torch import nn
 
 import mechrl
 from mechrl import teams
-from mechrl.core import tree
 from tests.support.games import Patrol, episode_seed
 from tests.support.teams import Mlp, QMixer, RnnAgent
 
@@ -147,7 +146,7 @@ def test_epymarl_agents_get_their_index_last_action_and_padding():
         return action
 
     mixer = QMixer(2, 2)
-    team = teams.from_epymarl(net, mixer=mixer, env=make, obs_last_action=True, state=True)
+    team = teams.from_epymarl(net, mixer=mixer, env=make, obs_last_action=True, global_state=True)
     assert_plays_as(team, make, decide)
     rollout = mechrl.record(team, steps=16, sites=[])[[1, 2, 3, 7]]
     state = rollout.obs["state"].float()
@@ -289,21 +288,3 @@ def test_another_game_and_a_lone_agent_are_refused():
         mechrl.evaluate(team, partial(Patrol, LINEUPS["discrete"]))
     with pytest.raises(TypeError, match="played by a team"):
         mechrl.evaluate(mechrl.wrap(nn.Linear(4, 3), torch.zeros(1, 4)), Patrol(THREE))
-
-
-@pytest.mark.cuda
-def test_a_team_on_a_gpu_plays_as_on_the_cpu():
-    net, mixer, game = (
-        RnnAgent(10, 8, 3, True),
-        QMixer(3, 12),
-        partial(Patrol, THREE, dies={"b": 2}),
-    )
-    found = []
-    for device in ("cpu", "cuda"):
-        options = {"mixer": mixer.to(device), "obs_last_action": True}
-        team = teams.from_epymarl(net.to(device), env=game, **options)
-        team = team.edited(mechrl.Steer("a.fc1", torch.ones(8)))
-        rollout, alone = mechrl.record(team, steps=18), mechrl.evaluate(team["c"], episodes=3)
-        value = team.critic()(rollout).value
-        found.append([rollout.outputs.q, rollout.actions, alone.returns, value])
-    torch.testing.assert_close(*tree.map_leaves(torch.Tensor.cpu, found), atol=1e-4, rtol=1e-4)

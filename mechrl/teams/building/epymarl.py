@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import torch
 from gymnasium import spaces
@@ -15,7 +15,7 @@ from mechrl.core.inputs import wants_second_argument
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
 from mechrl.core.wrap import wrap_module
-from mechrl.teams.building.wrap import by_teammate, example_of, opened, wrap
+from mechrl.teams.building.wrap import TeamOptions, by_teammate, example_of, opened, wrap
 from mechrl.teams.critics import Mixer, Value, side_by_side
 from mechrl.teams.team import Team
 
@@ -29,23 +29,21 @@ def from_epymarl(
     outputs: Literal["logits", "q"] | None = None,
     obs_agent_id: bool = True,
     obs_last_action: bool = False,
-    state: bool = False,
-    **options: Any,
+    global_state: bool = False,
+    **options: Unpack[TeamOptions],
 ) -> Team:
     """A team of `RNNAgent`s, with a `CentralVCritic` or a mixer. Other options are `teams.wrap`'s.
 
-    Observations and actions are padded to the largest, as EPyMARL pads them.
+    `agent` is one module for all, or a list with one each (`RNNNSAgent.agents`). It is called as
+    `agent(inputs, hidden)`, or as `agent(inputs)` if it takes one argument. Observations and
+    actions are padded to the largest, as EPyMARL pads them. Set `obs_agent_id` and
+    `obs_last_action` as in the training run, and `global_state=True` if the state is the game's
+    `state()` and not the observations side by side.
 
-    Args:
-        agent: One module for all, or a list with one each (`RNNNSAgent.agents`). It is called as
-            `agent(inputs, hidden)`, or as `agent(inputs)` if it takes one argument.
-        critic: One for all, or a list. Its input is the state, then the teammate's one-hot index
-            if it is shared. It is called with that, or else has the layers fc1, fc2 and fc3.
-        mixer: A module called as `mixer(q, state)`, or "vdn" for the sum.
-        outputs: "q" with a mixer and "logits" with a critic; with neither, say which. A team with
-            logits samples its actions.
-        obs_agent_id, obs_last_action: As in the training run's configuration.
-        state: Whether the state is the game's `state()`, and not the observations side by side.
+    `critic` is one for all, or a list. Its input is the state, then the teammate's one-hot index if
+    it is shared; it is called with that, or else has the layers fc1, fc2 and fc3. `mixer` is called
+    as `mixer(q, state)`, or is "vdn" for the sum. `outputs` is "q" with a mixer and "logits" with a
+    critic; with neither, say which. A team with logits samples its actions.
     """
     if (critic is None) == (mixer is None) and (outputs is None or critic is not None):
         raise TypeError("Give critic= or mixer=, or neither and outputs='logits' or outputs='q'.")
@@ -59,7 +57,7 @@ def from_epymarl(
         name: inputs.actor(name, module, outputs)
         for name, module in by_teammate("agent", agent, names).items()
     }
-    reads, judge = ["state"] if state else [], None
+    reads, judge = ["state"] if global_state else [], None
     if mixer == "vdn":
         judge = Mixer.additive()
     elif isinstance(mixer, nn.Module):

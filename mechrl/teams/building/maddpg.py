@@ -1,19 +1,27 @@
 """Plain modules in the MADDPG manner: an actor and a critic for each teammate."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from mechrl.core.inputs import wants_second_argument
 from mechrl.core.tree import Tree
-from mechrl.teams.building.wrap import by_teammate, opened, wrap
+from mechrl.teams.building.wrap import TeamOptions, by_teammate, opened, wrap
 from mechrl.teams.critics import Q, side_by_side
 from mechrl.teams.team import Team
 
 
-def from_maddpg(actors: Any, critics: Any, *, env: Any, **options: Any) -> Team:
+def from_maddpg(
+    actors: Any,
+    critics: Any,
+    *,
+    env: Any,
+    outputs: str | Sequence[str | None] | None = None,
+    **options: Unpack[TeamOptions],
+) -> Team:
     """A team whose critics read all observations and then all actions, in the game's order.
 
     `actors` and `critics` are lists or dicts by teammate, or one module for all. A critic is called
@@ -21,10 +29,16 @@ def from_maddpg(actors: Any, critics: Any, *, env: Any, **options: Any) -> Team:
     Discrete actions are one-hot. The other options are `teams.wrap`'s.
     """
     if isinstance(critics, nn.Module) and not isinstance(critics, nn.ModuleList | nn.ModuleDict):
-        return wrap(actors, _as_q(critics), env=env, **options)
+        return wrap(actors, _as_q(critics), env=env, outputs=outputs, **options)
     with opened(env) as game:
         own = by_teammate("critic", critics, game.names)
-    return wrap(actors, {name: _as_q(critic) for name, critic in own.items()}, env=env, **options)
+    return wrap(
+        actors,
+        {name: _as_q(critic) for name, critic in own.items()},
+        env=env,
+        outputs=outputs,
+        **options,
+    )
 
 
 def _as_q(critic: nn.Module) -> Q:

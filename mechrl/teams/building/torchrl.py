@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
 import torch
 from tensordict import TensorDict
@@ -23,7 +23,7 @@ from mechrl.core.tree import Tree
 from mechrl.core.wrap import wrap_module
 from mechrl.rollouts.joint import encode
 from mechrl.rollouts.team_env import STATE, TeamEnv
-from mechrl.teams.building.wrap import example_of, opened, wrap
+from mechrl.teams.building.wrap import TeamOptions, example_of, opened, wrap
 from mechrl.teams.critics import Mixer, Q, Value
 from mechrl.teams.team import Team
 
@@ -38,20 +38,19 @@ def from_torchrl(
     env: Any,
     mixer: Any = None,
     groups: Groups | None = None,
-    **options: Any,
+    **options: Unpack[TeamOptions],
 ) -> Team:
     """A team of modules that read keys such as ("agents", "observation") and "state".
 
     Each teammate gets plain networks on its own slice of the weights, and they are checked against
     TorchRL's forward pass. The other options are `teams.wrap`'s.
 
-    Args:
-        policy: A module that writes (group, "action") for every group, or a list of them.
-        critic: A module that writes a value for the team or for each of a group, or a dict by group.
-        env: A game as for `teams.wrap`, or a TorchRL environment with its transforms.
-        mixer: A `QMixer` or a `VDNMixer`, bare or in a `TensorDictModule`.
-        groups: The teammates in each group. By default they are the environment's group_map, or all
-            in the policy's one group, or grouped by name as "adversary_0" is in "adversary".
+    `policy` writes (group, "action") for every group, or is a list of such modules. `critic` writes
+    a value for the team or for each of a group, or is a dict by group. `mixer` is a `QMixer` or a
+    `VDNMixer`, bare or in a `TensorDictModule`. `env` may also be a TorchRL environment, with its
+    transforms. `groups` lists the teammates in each group. By default they are the environment's
+    `group_map`, or all in the policy's one group, or grouped by name as "adversary_0" is in
+    "adversary".
     """
     if critic is not None and mixer is not None:
         raise TypeError("Give critic= or mixer=, not both.")

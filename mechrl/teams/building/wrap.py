@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from gymnasium import spaces
@@ -32,6 +32,16 @@ from mechrl.teams.team import Team
 RESERVED_NAMES = (ACTIVE, STATE, MASK, CRITIC, ACTED, "obs")
 
 
+class TeamOptions(TypedDict, total=False):
+    """The options of `wrap` that do not depend on the library."""
+
+    act: Act | None
+    masked: bool
+    opponents: Collection[str]
+    shows: Mapping[str, Mapping[str, Any]] | None
+    name: str | None
+
+
 def wrap(
     actors: Any,
     critic: Any = None,
@@ -46,20 +56,18 @@ def wrap(
 ) -> Team:
     """Make a Team. Its modules are not changed, and their weights are not copied.
 
-    Args:
-        actors: One for all teammates, or a dict or a list with one each. An actor is an agent from
-            `mechrl.wrap` or `mechrl.load`, or a module that takes a teammate's observation. An agent
-            whose observation is a dict with teammates' names as keys gets those teammates'.
-        critic: A `Value`, `Q` or `Mixer`, or a dict or a list with one for each teammate.
-        env: A PettingZoo game, parallel or turn-based, or a Gymnasium one with tuples for spaces:
-            an id, a function that makes one, or the game itself.
-        outputs: What bare modules return, as in `mechrl.wrap`. By default that is logits, or the
-            action of a teammate whose actions are continuous.
-        act: How the team plays; by default, each teammate in its actor's usual way.
-        masked: Whether to apply the game's action masks, where it has any.
-        opponents: Those who play, but whose rewards and critics are not the team's.
-        shows: For each teammate, the entries that describe it in others' observations and in the
-            state, as in `{"agent_1": {"agent_0": [10, 11], "state": range(18, 36)}}`.
+    `actors` is one for all teammates, or a dict or a list with one each. An actor is an agent from
+    `mechrl.wrap` or `mechrl.load`, or a module that takes a teammate's observation and returns its
+    `outputs`: by default logits, or a continuous action. An agent whose observation is a dict with
+    teammates' names as keys gets those teammates'. `critic` is a `Value`, `Q` or `Mixer`, or a dict
+    or a list with one for each teammate.
+
+    `env` is a PettingZoo game, parallel or turn-based, or a Gymnasium one with tuples for spaces:
+    an id, a function that makes one, or the game itself. `masked` applies its action masks, where
+    it has any. By default each teammate acts in its actor's usual way. `opponents` play, but their
+    rewards and critics are not the team's. `shows` gives, for each teammate, the entries that
+    describe it in others' observations and in the state, as in `{"agent_1": {"agent_0": [10, 11],
+    "state": range(18, 36)}}`.
     """
     with opened(env) as game:
         _require_names(game.names, opponents)

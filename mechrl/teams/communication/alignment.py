@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechrl.core.edits import Edit, Rows
-from mechrl.core.errors import NotApplicableError
+from mechrl.core.errors import NotApplicableError, UnknownNameError
 from mechrl.core.intervals import Estimate, jackknife, sum_by
 from mechrl.core.result import Result
 from mechrl.rollouts.rollout import Rollout
@@ -42,6 +42,8 @@ class Alignment(Result):
 
     def score(self, arm: str = "aligned") -> Estimate:
         """Of "aligned", or of a control: "shuffled" pairs, or "as they are" without a map."""
+        if arm not in self.errors:
+            raise UnknownNameError("arm", arm, self.errors)
         found = jackknife(self.errors[arm], lambda sums: 1 - sums[..., 0] / sums[..., 1])
         return Estimate(*map(float, found))
 
@@ -95,9 +97,9 @@ def align_messages(
 ) -> Alignment:
     """Fit a map from one agent's messages to another's. Both come from `teams.messages`.
 
-    Args:
-        by: A concept, or one for each side, whose equal values pair the messages. By default they
-            pair by episode and step, which suits two teams recorded with one seed.
+    `by` is a concept, or one for each side, whose equal values pair the messages. By default they
+    pair by episode and step, which suits two teams recorded with one seed. A good score does not
+    show that a listener would follow: test that with `Alignment.translator`.
     """
     generator = torch.Generator().manual_seed(seed)
     rows, partners = _pairs(source, target, by, generator)

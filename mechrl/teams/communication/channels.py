@@ -55,7 +55,7 @@ class Channel:
         return Edit(self.site_in(team), fn, carry=not team.member(self.listener).agent.window)
 
 
-def messages(rollout: Rollout, channel: Channel, team: Team | None = None) -> Rollout:
+def messages(rollout: Rollout, channel: Channel, *, team: Team | None = None) -> Rollout:
     """What the listener heard, as a rollout with the one site "message", for probes and the rest.
 
     Its observation is all else that the listener saw, so a probe's observation control shows what

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,13 +12,15 @@ from torch import Tensor
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import Estimate, jackknife, sum_by
 from mechrl.core.result import Result
+from mechrl.engine.correlation import correlation, products
 from mechrl.teams.credit.result import Credit
 
 if TYPE_CHECKING:
     import altair as alt
     import pandas as pd
 
-MEASURES = ("correlation", "correlation among teammates", "same first")
+OVERALL, AMONG_TEAMMATES, SAME_FIRST = "correlation", "correlation among teammates", "same first"
+MEASURES = (OVERALL, AMONG_TEAMMATES, SAME_FIRST)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,43 +35,35 @@ class Agreement(Result):
     @property
     def correlation(self) -> Estimate:
         """Over all rows and teammates. Knowing just when the team does well is enough to score."""
-        return _measure(MEASURES[0], self.values, self.truth, self.episode)
+        return self._measure(OVERALL)
 
     @property
     def among_teammates(self) -> Estimate:
         """The correlation with each row's mean taken out: whether credit goes to the right one."""
-        return _measure(MEASURES[1], self.values, self.truth, self.episode)
+        return self._measure(AMONG_TEAMMATES)
 
     @property
     def same_first(self) -> Estimate:
         """How often both put the same teammate first, where the environment has no tie."""
-        return _measure(MEASURES[2], self.values, self.truth, self.episode)
+        return self._measure(SAME_FIRST)
 
     def to_frame(self) -> "pd.DataFrame":
         """`shuffled` pairs rows of different episodes, and so keeps only lasting differences."""
         import pandas as pd
 
-        rows = len(self.values)
-        shifts = sorted({max(rows * eighth // 8, 1) for eighth in range(2, 7)})
+        shifts = sorted({max(len(self.values) * eighth // 8, 1) for eighth in range(2, 7)})
+        rows = []
+        for name in MEASURES:
+            own, *shifted = (self._measure(name, shift) for shift in (0, *shifts))
+            rows.append((name, *own, float(torch.tensor([x.mean for x in shifted]).nanmean())))
+        return pd.DataFrame(rows, columns=["measure", "score", "low", "high", "shuffled"])
 
-        def shuffled(measure: str) -> float:
-            each = (
-                _measure(measure, self.values.roll(x, 0), self.truth, self.episode) for x in shifts
-            )
-            return float(torch.tensor([estimate.mean for estimate in each]).nanmean())
-
-        return pd.DataFrame(
-            {"measure": name}
-            | dict(
-                zip(
-                    ("score", "low", "high"),
-                    _measure(name, self.values, self.truth, self.episode),
-                    strict=True,
-                )
-            )
-            | {"shuffled": shuffled(name)}
-            for name in MEASURES
-        )
+    def _measure(self, name: str, shift: int = 0) -> Estimate:
+        x, y = _rounded(self.values).roll(shift, 0), _rounded(self.truth)
+        if name == SAME_FIRST:
+            return _same_first(x, y, self.episode)
+        over = 1 if name == AMONG_TEAMMATES else (0, 1)
+        return _correlated(x - x.mean(over, True), y - y.mean(over, True), self.episode)
 
     def plot(self) -> "alt.TopLevelMixin":
         from mechrl.teams.credit.charts import agreement_chart
@@ -83,11 +78,11 @@ def agreement(credit: Credit, truth: Credit) -> Agreement:
     """
     if not isinstance(credit, Credit) or not isinstance(truth, Credit):
         raise TypeError("agreement() takes two results, such as attribute's and importance's.")
-    seeds = [each.settings.get("episodes_seed") for each in (credit, truth)]
-    if None in seeds or seeds[0] != seeds[1]:
+    ours, theirs = (each.settings.get("played") for each in (credit, truth))
+    if ours is None or ours != theirs:
         raise ValueError(
-            f"Both must be of the same episodes, but their seeds are {seeds[0]} and {seeds[1]}. Give "
-            "attribute a rollout, and return_shares that rollout's seed."
+            f"Both must be of the same episodes, but they were played as {ours} and as {theirs}. "
+            "Give attribute a rollout, and return_shares that rollout's env, seed and act."
         )
     (keys, values), (true_keys, true_values) = _rows(credit, truth), _rows(truth, credit)
     place = {key: row for row, key in enumerate(true_keys)}
@@ -120,27 +115,22 @@ def _rows(credit: Credit, other: Credit) -> tuple[list[tuple[int, ...]], Tensor]
     return [(index,) for index in episodes.tolist()], values
 
 
-def _measure(name: str, values: Tensor, truth: Tensor, episode: Tensor) -> Estimate:
-    x, y = _rounded(values), _rounded(truth)
-    if name == "same first":
-        firsts = x == x.amax(1, keepdim=True)
-        hits = firsts.gather(1, y.argmax(1, keepdim=True))[:, 0] / firsts.sum(1)
-        counts = (y == y.amax(1, keepdim=True)).sum(1) == 1
-        sums = sum_by(torch.stack([hits * counts, counts], dim=1).double(), episode)
-        mean, *ends = jackknife(sums, lambda sums: sums[..., 0] / sums[..., 1])
-        return Estimate(float(mean), *(float(end.clamp(0, 1)) for end in ends))
-    over = 1 if name == MEASURES[1] else (0, 1)
-    x, y = x - x.mean(over, keepdim=True), y - y.mean(over, keepdim=True)
-    products = torch.stack([torch.ones_like(x), x, y, x * x, y * y, x * y], dim=2).sum(1)
-    mean, *ends = jackknife(sum_by(products, episode), _correlation)
+def _same_first(x: Tensor, y: Tensor, episode: Tensor) -> Estimate:
+    """Teammates that the critic ties for first place share the hit."""
+    firsts = x == x.amax(1, keepdim=True)
+    hits = firsts.gather(1, y.argmax(1, keepdim=True))[:, 0] / firsts.sum(1)
+    counts = (y == y.amax(1, keepdim=True)).sum(1) == 1
+    sums = sum_by(torch.stack([hits * counts, counts], dim=1).double(), episode)
+    mean, *ends = jackknife(sums, lambda sums: sums[..., 0] / sums[..., 1])
+    return Estimate(float(mean), *(float(end.clamp(0, 1)) for end in ends))
+
+
+def _correlated(x: Tensor, y: Tensor, episode: Tensor) -> Estimate:
+    sums = sum_by(products(x, y).sum(1), episode)
+    mean, *ends = jackknife(sums, partial(correlation, constant=torch.nan))
     return Estimate(float(mean), *(float(end.clamp(-1, 1)) for end in ends))
 
 
 def _rounded(values: Tensor) -> Tensor:
     """Whole numbers, so that rounding error neither breaks a tie nor passes for variation."""
     return (values.double() / values.abs().max().clamp_min(1e-12) * 1e5).round()
-
-
-def _correlation(sums: Float[Tensor, "*batch 6"]) -> Float[Tensor, "*batch"]:
-    _, x, y, xx, yy, xy = (sums / sums[..., :1]).unbind(-1)
-    return (xy - x * y) / ((xx - x * x) * (yy - y * y)).sqrt()

@@ -9,7 +9,7 @@ from mechrl.teams.credit import methods
 from mechrl.teams.credit.baselines import Reference, reference_for
 from mechrl.teams.credit.masks import PARTS, Masks, masks_for
 from mechrl.teams.credit.methods import Split
-from mechrl.teams.credit.result import Credit, InteractionMap
+from mechrl.teams.credit.result import Credit, InteractionMap, played_as
 from mechrl.teams.credit.subject import Shows, Subject, subject_of
 
 SHAPLEY = {"shapley": "auto", "exact": "exact", "sampled": "sampled"}
@@ -24,6 +24,7 @@ def attribute(
     obs: Any,
     actions: Any = None,
     *,
+    state: Any = None,
     baseline: Any = None,
     background: Any = None,
     method: str = "shapley",
@@ -41,29 +42,28 @@ def attribute(
     """Each teammate's share of the critic's value in each state.
 
     This explains the critic, which may be wrong about the team: `teams.return_shares` asks the
-    environment. Against the team's own rollouts a teammate's credit averages zero, so there read single
-    steps. For who contributes, pass baseline="noop".
+    environment. Against the team's own rollouts a teammate's credit averages zero, so there read
+    single steps. For who contributes, pass baseline="noop".
 
-    Args:
-        critic: A Team, with `rollout[rows]` as `obs`; or `critic(obs, actions) -> [batch]`, with
-            dicts by teammate. `actions` is None for a state-value critic.
-        baseline: What replaces a teammate that is left out: `(obs, actions)` with one row or one for
-            each state, where None holds that part; or "mean", "zeros", "noop" or "policy". By
-            default, credit is averaged over rows drawn from the team's own rollout.
-        background: `(obs, actions)` or a rollout to average over instead.
-        method: "shapley" (exact up to 10 players, then sampled), "exact", "sampled", "leave_one_out",
-            "integrated_gradients", "gradient" (its length) or "lrp".
-        parts: "together"; "apart", where a teammate's observation and action are two players; or
-            "obs" or "actions", which hold the other as it is.
-        mask: "slice" replaces a teammate's own inputs. "entity" also replaces the entries that
-            describe it in the others' observations.
-        shows: Those entries, as `{teammate: {observer or "state": indices}}`. A Team has its own.
-        interactions: Whether to add each pair's Shapley interaction index.
-        critic_of: Whose critic to explain, where each teammate has one. By default, their mean.
-        episode: Each row's episode, for intervals. A rollout has its own.
-        draws: How many rows of a background to use: 64 of the team's own, or all that are given.
-        samples: Random orders of the teammates, each with its reverse. The default is 32.
-        steps: Points of the midpoint rule, for integrated gradients.
+    `critic` is a Team, with `rollout[rows]` as `obs`, or a function `critic(obs, actions) ->
+    [batch]` of dicts by teammate. `actions` is None for a state-value critic. Bare observations
+    need `episode`, each row's, for intervals, and `state` if a Team's critic has memory. Where each
+    teammate has a critic, `critic_of` picks one; the default is their mean.
+
+    `baseline` replaces a teammate that is left out. It is `(obs, actions)` with one row or one for
+    each state, where None holds that part; or "mean", "zeros", "noop" or "policy". `background` is
+    `(obs, actions)` or a rollout to average over instead, in all of its rows or in `draws` of them.
+    The default is 64 rows of the team's own rollout.
+
+    `method` is "shapley" (exact up to 10 players, then sampled), "exact", "sampled" (`samples`
+    random orders, each with its reverse; 32 by default), "leave_one_out", "integrated_gradients"
+    (at `steps` points), "gradient" (its length) or "lrp". `interactions` adds each pair's Shapley
+    interaction index.
+
+    `parts` is "together"; "apart", where a teammate's observation and action are two players; or
+    "obs" or "actions", which hold the other as it is. `mask="slice"` replaces a teammate's own
+    inputs, and "entity" also the entries that describe it in the others' observations. `shows`
+    lists those, as `{teammate: {observer or "state": indices}}`; a Team has its own.
     """
     if method not in METHODS:
         raise UnknownNameError("method", method, METHODS)
@@ -74,7 +74,7 @@ def attribute(
         raise ValueError(f"method={method!r} has no baseline. 'integrated_gradients' takes one.")
     if interactions and method not in SHAPLEY:
         raise ValueError(f"interactions=True goes with Shapley values, not with method={method!r}.")
-    subject = subject_of(critic, obs, actions, critic_of, shows, episode)
+    subject = subject_of(critic, obs, actions, state, critic_of, shows, episode)
     reference = None
     if method not in WITHOUT_BASELINE:
         reference = reference_for(subject, baseline, background, draws, seed)
@@ -92,7 +92,7 @@ def attribute(
         "mask": mask,
         "critic_of": critic_of,
         "seed": seed,
-        "episodes_seed": None if subject.rollout is None else subject.rollout.settings.get("seed"),
+        "played": None if subject.rollout is None else played_as(subject.rollout.settings),
     }
     pairs = None
     if interactions and reference:
@@ -147,10 +147,6 @@ def _credit(
     def by_group(players: torch.Tensor) -> torch.Tensor:
         return players.unflatten(-1, (len(groups), -1)).movedim(-2, 0).to(dtype)
 
-    def total(players: torch.Tensor | None) -> torch.Tensor | None:
-        # Standard errors add up to a bound, whatever the two parts' correlation.
-        return None if players is None else by_group(players).sum(0)
-
     each = by_group(split.values)
     each = each if subject.dead is None else each.masked_fill(subject.dead.cpu(), 0)
     values = each.sum(0)
@@ -161,10 +157,11 @@ def _credit(
         values,
         split.value.to(dtype),
         None if split.baseline_value is None else split.baseline_value.to(dtype),
+        # Standard errors add up to a bound, whatever the two parts' correlation.
         errors=torch.zeros_like(values) if split.errors is None else by_group(split.errors).sum(0),
         samples=split.samples,
         parts={group[0]: x for group, x in zip(groups, each, strict=True) if len(group) == 1},
-        luck=total(split.luck),
+        luck=None if split.luck is None else by_group(split.luck).sum(0),
         episode=subject.episode,
         step=subject.step,
         interactions=pairs,

@@ -1,7 +1,6 @@
 """A critic as games: one for each state with each of the rows that it is compared with."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,15 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from mechrl.core import tree
 from mechrl.engine import kernels
-from mechrl.engine.coalitions import Present, Worths
+from mechrl.engine.coalitions import Present, Worths, blocks
 from mechrl.teams.credit.baselines import Reference
 from mechrl.teams.credit.masks import Masks
 from mechrl.teams.credit.subject import Leaves, Subject
 
 MOST_ROWS, ENTRIES_AT_ONCE = 8192, 4_000_000
 MOST_STATES, MOST_PAIRS = 2048, 65_536
-# Once is enough, and each time costs a tenth of a small team's whole attribution.
-_keep_freed_memory = cache(kernels.keep_freed_memory)
 
 
 class CriticGame:
@@ -123,7 +120,6 @@ def _is_plain(tensor: Tensor) -> bool:
 def games(subject: Subject, reference: Reference, masks: Masks) -> Iterator[CriticGame]:
     """The states a block at a time, so that memory does not grow with states times draws."""
     reference.require(masks.owned)
-    _keep_freed_memory()
-    size = min(max(MOST_PAIRS // reference.draws, 1), MOST_STATES)
-    for start in range(0, len(subject), size):
-        yield CriticGame(subject, reference, masks, slice(start, start + size))
+    kernels.keep_freed_memory()
+    for states in blocks(len(subject), min(MOST_PAIRS // reference.draws, MOST_STATES)):
+        yield CriticGame(subject, reference, masks, states)

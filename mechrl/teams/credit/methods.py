@@ -50,11 +50,10 @@ def shapley(
     """Shapley values or, with `pairs`, interaction indices. Samples are spread over the draws."""
     players, draws = masks.players, reference.draws
     solve = coalitions.interactions if pairs else coalitions.shapley
-    cost = 2 + players * (players + 1) if pairs else 2 * max(players - 1, 1)
-    coalitions.plan(players, method, samples, cost)
+    coalitions.plan(players, method, samples, pairs)
     each = max(-(-(samples or coalitions.SAMPLES) // draws), 2)
-    is_sampled = bool(coalitions.plan(players, method, samples and each, cost))
-    per_state = draws * (each * cost if is_sampled else 2**players)
+    is_sampled = bool(coalitions.plan(players, method, samples and each, pairs))
+    per_state = draws * (each * coalitions.cost(players, pairs) if is_sampled else 2**players)
     reference.require(masks.owned)
     is_long = per_state * len(subject) >= ROWS_WORTH_A_GRAPH and per_state > 4 * players
     cut = additive.find_cut(subject, masks) if is_long else None
@@ -96,7 +95,7 @@ def integrated_gradients(subject: Subject, reference: Reference, masks: Masks, s
 
     def solve(game: CriticGame) -> coalitions.Shares:
         found = coalitions.worths(game, len(game), ends, game.rows)
-        values = torch.cat([integrate(game, x) for x in _spans(len(game), game.rows)])
+        values = torch.cat([integrate(game, x) for x in coalitions.blocks(len(game), game.rows)])
         return coalitions.Shares(values, torch.zeros_like(values), found[:, 1], found[:, 0])
 
     return _averaged(((x, solve(x)) for x in games(subject, reference, masks)), reference)
@@ -128,7 +127,7 @@ def _by_entry(
     subject: Subject, masks: Masks, explain: Callable[[Leaves], tuple[Tensor, Leaves]]
 ) -> Split:
     values, totals = [], []
-    for rows in _spans(len(subject), STATES_AT_ONCE):
+    for rows in coalitions.blocks(len(subject), STATES_AT_ONCE):
         value, entries = explain(tree.take(subject.point, rows))
         values.append(value.cpu().double())
         totals.append(masks.totals(entries))
@@ -182,7 +181,3 @@ def _require_gradients(subject: Subject, masks: Masks) -> None:
             "way. Use method='shapley', give actions as one-hot floats, or leave them out with "
             "parts='obs'."
         )
-
-
-def _spans(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float, Int
@@ -41,6 +41,7 @@ class InteractionMap(Result):
 
     @property
     def mean(self) -> Float[Tensor, "teammate other"]:
+        """The map, averaged over the rows."""
         return self.values.mean(0)
 
     @property
@@ -66,6 +67,7 @@ class InteractionMap(Result):
         return interaction_chart(self)
 
     def describe(self) -> str:
+        """The method and any baseline, in words."""
         against = self.settings.get("baseline")
         return self.settings["method"] + (f", against {against}" if against else "")
 
@@ -124,7 +126,9 @@ class Credit(Result):
         """The mean over each episode's steps, in the order of the episodes' ids."""
         if self.episode is None:
             raise ValueError("These states have no episodes. Pass episode=, or a rollout.")
-        return sum_by(self.values, self.episode) / sum_by(self.value[:, None] * 0 + 1, self.episode)
+        return (
+            sum_by(self.values, self.episode) / self.episode.unique(return_counts=True)[1][:, None]
+        )
 
     def estimate(self, name: str) -> Estimate:
         """A teammate's mean credit, with an interval by episode."""
@@ -184,6 +188,7 @@ class Credit(Result):
         return time_chart(frame, self.describe())
 
     def describe(self) -> str:
+        """The method, what it explains and its baseline, in words."""
         method = self.settings["method"].replace("_", " ").replace("lrp", "LRP")
         method += " Shapley values" if method in ("exact", "sampled") else ""
         against = f", against {self.baseline}" if self.baseline else ""
@@ -213,6 +218,13 @@ def by_episode(values: Tensor, episode: Tensor | None) -> tuple[Tensor, Tensor, 
 def mean_size(values: Tensor, episode: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     mean, low, high = by_episode(values.abs(), episode)
     return mean, low.clamp_min(0), high
+
+
+def played_as(settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What decides a team's episodes. Data gathered elsewhere do not say."""
+    return (
+        {key: settings.get(key) for key in ("env", "seed", "act")} if "seed" in settings else None
+    )
 
 
 def place_of(name: str, names: Sequence[str]) -> int:

@@ -88,16 +88,22 @@ class Subject:
 
 
 def subject_of(
-    critic: Any, obs: Any, actions: Any, critic_of: str | None, shows: Shows | None, episode: Any
+    critic: Any,
+    obs: Any,
+    actions: Any,
+    state: Any,
+    critic_of: str | None,
+    shows: Shows | None,
+    episode: Any,
 ) -> Subject:
     if isinstance(critic, Agent):
-        return _of_team(require_team(critic), obs, actions, critic_of, shows, episode)
+        return _of_team(require_team(critic), obs, actions, state, critic_of, shows, episode)
     if not callable(critic):
         raise TypeError(
             f"attribute() takes a Team or a critic(obs, actions), but got {type(critic).__name__}."
         )
-    if critic_of is not None:
-        raise ValueError("critic_of= picks one of a Team's critics, but this is a bare critic.")
+    if critic_of is not None or state is not None:
+        raise ValueError("critic_of= and state= go with a Team, but this is a bare critic.")
     module = _module_of(critic)
     given = {"obs": obs} if actions is None else {"obs": obs, "actions": actions}
     for name, part in given.items():
@@ -119,7 +125,13 @@ def subject_of(
 
 
 def _of_team(
-    team: Team, obs: Any, actions: Any, of: str | None, shows: Shows | None, episode: Any
+    team: Team,
+    obs: Any,
+    actions: Any,
+    state: Any,
+    of: str | None,
+    shows: Shows | None,
+    episode: Any,
 ) -> Subject:
     critic = team.critic(of)
     rollout = obs if isinstance(obs, Rollout) else None
@@ -129,7 +141,11 @@ def _of_team(
         raise ValueError(
             "A rollout carries its own actions. Leave actions= out, or pass rollout.obs."
         )
-    given = critic.tree(obs, actions) if rollout is None else critic.inputs(rollout).obs
+    if rollout is None or state is not None:
+        memory = None if state is None else team.inputs(obs, state).state
+        seen = (obs, actions) if rollout is None else (rollout.obs, team.split(rollout.actions))
+        obs = critic.tree(*seen, memory)
+    given = critic.inputs(obs).obs
     point, call = flatten(given), critic.value
     if "actions" in given and not given["obs"][ACTIVE].all():
         first = tree.take(given, [0])

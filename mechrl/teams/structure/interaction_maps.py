@@ -23,6 +23,7 @@ def interaction_map(
     team: Team,
     obs: Any,
     *,
+    state: Any = None,
     method: str = "auto",
     site: str | None = None,
     edges: Any = None,
@@ -34,17 +35,16 @@ def interaction_map(
     Attention and edge weights show where a network looks, which need not be what it uses. Patching
     shows what changes a teammate's decision.
 
-    Args:
-        method: "attention", "edges", "patching", or "auto" for the first that the team has.
-        site: Where the weights are: [..., teammate, teammate], with or without each one's own
-            column; or a site of each teammate that holds its row. Heads are averaged.
-        edges: [2, edge], the teammates that each edge leads from and to, where `site` is [edge, ...].
-        draws: How many other states each patch is taken from.
+    `method` is "attention", "edges", "patching", or "auto" for the first that the team has. `site`
+    holds the weights: [..., teammate, teammate], with or without each one's own column, or a site
+    of each teammate that holds its row. Heads are averaged. If it is [edge, ...], `edges` [2, edge]
+    gives the teammates that each edge leads from and to. Each patch is taken from `draws` other
+    states.
     """
     if method not in METHODS:
         raise UnknownNameError("method", method, METHODS)
     require_positive(draws=draws)
-    inputs, episode = require_team(team).inputs(obs), getattr(obs, "episode", None)
+    inputs, episode = require_team(team).inputs(obs, state), getattr(obs, "episode", None)
     if method == "patching" and (site is not None or edges is not None):
         raise ValueError("Patching changes observations, so site= and edges= do not apply.")
     if site is None and (method == "edges" or edges is not None):

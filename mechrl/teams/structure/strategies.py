@@ -14,16 +14,16 @@ from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import jackknife, sum_by
 from mechrl.core.result import Result
 from mechrl.rollouts.rollout import Rollout
-from mechrl.saliency.relevance import lrp
+from mechrl.saliency.relevance.layerwise import lrp
+from mechrl.saliency.relevance.strategies import Strategies, spray
 from mechrl.saliency.result import Saliency
-from mechrl.saliency.strategies import Strategies, spray
 from mechrl.teams.team import Team, require_team
 
 if TYPE_CHECKING:
     import altair as alt
     import pandas as pd
 
-SHUFFLES = 999
+SHUFFLES, BLOCK = 999, 1_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +36,7 @@ class SharedStrategies(Result):
 
     @property
     def shares(self) -> Float[Tensor, "teammate strategy"]:
+        """The share of each teammate's decisions that each strategy has."""
         return _shares(self.values.sum(0))
 
     @property
@@ -46,11 +47,12 @@ class SharedStrategies(Result):
     @property
     def p_value(self) -> float:
         """How often they differ as much when their names are shuffled within each episode."""
-        generator, found = torch.Generator().manual_seed(0), []
-        for _ in range(SHUFFLES):
-            order = torch.rand(self.values.shape[:2], generator=generator).argsort(1)
-            found.append(_difference(self.values.take_along_dim(order[..., None], 1).sum(0)))
-        return (int((torch.stack(found) >= self.difference - 1e-12).sum()) + 1) / (SHUFFLES + 1)
+        generator, hits = torch.Generator().manual_seed(self.settings["seed"]), 0
+        for shuffles in torch.arange(SHUFFLES).split(max(BLOCK // self.values.numel(), 1)):
+            order = torch.rand(len(shuffles), *self.values.shape[:2], 1, generator=generator)
+            counts = self.values[None].take_along_dim(order.argsort(2), 2).sum(1)
+            hits += int((_difference(counts) >= self.difference - 1e-12).sum())
+        return (hits + 1) / (SHUFFLES + 1)
 
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
@@ -78,8 +80,8 @@ def relevance_clusters(
 ) -> SharedStrategies:
     """Cluster the LRP maps of several teammates' decisions, and compare who uses which cluster.
 
-    Maps are compared entry by entry, so the observations must be laid out alike. By default all the
-    teammates but the opponents are compared.
+    Maps are compared entry by entry, so the observations must be laid out alike. `teammates`
+    defaults to all but the opponents, and `clusters` is as in `mechrl.saliency.spray`.
     """
     names = list(require_team(team).scored if teammates is None else teammates)
     if not isinstance(rollout, Rollout):
@@ -113,5 +115,6 @@ def _shares(counts: Float[Tensor, "*batch strategy"]) -> Float[Tensor, "*batch s
     return counts / counts.sum(-1, keepdim=True).clamp_min(1)
 
 
-def _difference(counts: Float[Tensor, "teammate strategy"]) -> Float[Tensor, ""]:
-    return functional.pdist(_shares(counts), p=1).mean() / 2
+def _difference(counts: Float[Tensor, "*batch teammate strategy"]) -> Float[Tensor, "*batch"]:
+    shares, teammates = _shares(counts), counts.shape[-2]
+    return torch.cdist(shares, shares, p=1).sum((-2, -1)) / (2 * teammates * (teammates - 1))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mechrl.core import tree
 from mechrl.core.errors import DivergedError, NotApplicableError, require_positive
-from mechrl.core.inputs import as_tensor
+from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.result import Result
 from mechrl.engine.blocks import run_in_blocks
 from mechrl.teams.absence import flags
@@ -41,6 +43,7 @@ class Subteams(Result):
     step: Int[Tensor, " window"] | None
 
     def groups(self, window: int = 0) -> list[list[str]]:
+        """The teammates' names, group by group, in one window."""
         labels = self.values[window].tolist()
         pairs = list(zip(self.names, labels, strict=True))
         return [[name for name, own in pairs if own == label] for label in sorted(set(labels))]
@@ -68,14 +71,19 @@ class Subteams(Result):
 
 
 def mixer_groups(
-    source: Any, obs: Any = None, *, count: int | None = None, window: int | None = None
+    source: Any,
+    obs: Any = None,
+    *,
+    state: Any = None,
+    count: int | None = None,
+    window: int | None = None,
 ) -> Subteams:
     """Group the teammates that feed the same units of a QMIX mixer, by NMF of its weights |W1(s)|.
 
-    Args:
-        source: A Team, with `rollout[rows]` as `obs`; or the weights, [state, teammate, embed].
-        count: How many groups. By default the silhouette decides, and may find just one.
-        window: Group again for every so many steps of each episode.
+    `source` is a Team, with `rollout[rows]` as `obs`, or the weights alone, [state, teammate,
+    embed]. `count` fixes the number of groups; by default the silhouette decides, and may find just
+    one. `window` groups again for every so many steps of each episode, and short windows also split
+    by chance.
     """
     if obs is None:
         weights = as_tensor(source).detach() if hasattr(source, "shape") else None
@@ -86,36 +94,43 @@ def mixer_groups(
             )
         names, alive = [str(number) for number in range(weights.shape[1])], None
     else:
-        weights, names = require_team(source).mixing_weights(obs), list(source.scored)
-        alive = _all_alive(source, obs)
+        weights, names = require_team(source).mixing_weights(obs, state=state), list(source.scored)
+        alive = _all_alive(source, source.inputs(obs, state))
     method = "NMF of the mixer's weights"
     return _by_window(names, weights, obs, alive, count, window, _factorised, method)
 
 
 def latent_groups(
-    team: Team, obs: Any, site: str, *, count: int | None = None, window: int | None = None
+    team: Team,
+    obs: Any,
+    site: str,
+    *,
+    state: Any = None,
+    count: int | None = None,
+    window: int | None = None,
 ) -> Subteams:
     """Group the teammates whose activations at their own `site` are alike at the same moments.
 
     Teammates that share weights are compared unit by unit. Otherwise their units do not correspond,
-    and they are compared by CKA. `count` and `window` are as in `mixer_groups`.
+    and they are compared by CKA, which leaves out windows of under 8 steps. `count` and `window`
+    are as in `mixer_groups`.
     """
     names = list(require_team(team).scored)
     sites = [team.site(name, site) for name in names]
-    cache = run_in_blocks(team, team.inputs(obs), sites).cache or {}
+    inputs = team.inputs(obs, state)
+    cache = run_in_blocks(team, inputs, sites).cache or {}
     own = [cache[each].reshape(len(cache[each]), -1).float() for each in sites]
     widest = max(x.shape[1] for x in own)
     latents = torch.stack([torch.nn.functional.pad(x, (0, widest - x.shape[1])) for x in own], 1)
-    members = [team.member(name).agent.network.step for name in names]
-    is_shared = len({step.fingerprint() for step in members}) == 1
+    is_shared = len({team[name].network.step.fingerprint() for name in names}) == 1
     cluster, how = (_by_distance, "distance") if is_shared else (_by_alignment, "CKA")
-    alive, method = _all_alive(team, obs), f"Clusters at {site}, by {how}"
+    alive, method = _all_alive(team, inputs), f"Clusters at {site}, by {how}"
     return _by_window(names, latents, obs, alive, count, window, cluster, method)
 
 
-def _all_alive(team: Team, obs: Any) -> Bool[Tensor, " row"] | None:
+def _all_alive(team: Team, inputs: Inputs) -> Bool[Tensor, " row"] | None:
     """The dead all see zeros, and would pass for a sub-team."""
-    dead = dead_in(team.inputs(obs).obs, team.names)
+    dead = dead_in(inputs.obs, team.names)
     return None if dead is None else ~dead[:, flags(team, team.scored)].any(1).cpu()
 
 
@@ -146,13 +161,18 @@ def _by_window(
         places, which = torch.stack([episodes, starts], 1).unique(dim=0, return_inverse=True)
         spans = list(rows[which.argsort(stable=True)].split(which.bincount().tolist()))
         episode, step = places.T
-    found = [cluster(features[_thinned(rows)].cpu().double(), count) for rows in spans]
-    labels, scores = zip(*found, strict=True)
-    if np.isnan(scores).all():
+    # A window that is too short to judge, as an episode's last may be, is no evidence of one group.
+    kept = [
+        len(rows) >= (FEWEST_FOR_ALIGNMENT if cluster is _by_alignment else 1) for rows in spans
+    ]
+    if not any(kept):
         raise NotApplicableError(
             f"Teammates with weights of their own are compared over at least {FEWEST_FOR_ALIGNMENT} "
             "steps. Give more rows, or a longer window=."
         )
+    episode, step = tree.take((episode, step), kept)
+    found = [cluster(features[_thinned(x)].cpu().double(), count) for x in compress(spans, kept)]
+    labels, scores = zip(*found, strict=True)
     numbered = [[list(dict.fromkeys(each)).index(x) for x in each] for each in labels]
     settings = {"method": method, "count": count, "window": window}
     return Subteams(
@@ -188,8 +208,6 @@ def _by_distance(latents: Tensor, count: int | None) -> tuple[list[int], float]:
 
 
 def _by_alignment(latents: Tensor, count: int | None) -> tuple[list[int], float]:
-    if len(latents) < FEWEST_FOR_ALIGNMENT:
-        return [0] * latents.shape[1], torch.nan
     centred = (latents - latents.mean(0)).transpose(0, 1)
     kernels = torch.nn.functional.normalize((centred @ centred.mT).flatten(1), dim=1)
     return _linked((1 - kernels @ kernels.T).clamp_min(0), count)
@@ -203,14 +221,18 @@ def _linked(distances: Tensor, count: int | None) -> tuple[list[int], float]:
     distances[distances < 1e-6] = 0  # Rounding must not pass for structure.
     merges = linkage(distances[tuple(torch.triu_indices(size, size, 1))].numpy(), "average")
     counts = [count] if count else range(2, min(size, MOST_GROUPS + 1))
-    splits = [cut_tree(merges, each)[:, 0].tolist() for each in counts]
+    splits = cut_tree(merges).T[[size - each for each in counts]].tolist()
     score, labels = max((_silhouette(distances, each), each) for each in splits)
     return labels if count or score >= LEAST_SILHOUETTE else [0] * size, score
 
 
 def _silhouette(distances: Tensor, labels: list[int]) -> float:
-    from sklearn.metrics import silhouette_score
-
-    if len(set(labels)) in (1, len(labels)):
+    """As in scikit-learn, whose checks take many times as long as a team's few sums."""
+    if len(set(labels)) == 1:
         return 0.0
-    return float(silhouette_score(distances.fill_diagonal_(0), labels, metric="precomputed"))
+    is_in = np.equal.outer(labels, np.unique(labels))
+    sums, sizes = distances.fill_diagonal_(0).numpy() @ is_in, is_in.sum(0)
+    others = is_in @ sizes - 1
+    within, beyond = sums[is_in] / others.clip(1), np.where(is_in, np.inf, sums / sizes).min(1)
+    scores = (beyond - within) / np.maximum(within, beyond).clip(1e-300)
+    return float((scores * (others > 0)).mean())
