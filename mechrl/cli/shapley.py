@@ -7,7 +7,15 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import AgentArgument, EnvOption, MaxStepsOption, OutputOption, SeedOption
+from mechrl.cli.arguments import (
+    AgentArgument,
+    DeviceOption,
+    EnvOption,
+    MaxStepsOption,
+    OutputOption,
+    SeedOption,
+    TeammateOption,
+)
 
 STEPS_OF_VECTORS, STEPS_OF_PICTURES = 20_000, 2000
 
@@ -30,7 +38,7 @@ def shapley(
             "several. Default: each entry of the observation."
         ),
     ] = None,
-    teammate: Annotated[str | None, typer.Option(help="Of a team, the one to explain.")] = None,
+    teammate: TeammateOption = None,
     states: Annotated[int, typer.Option(min=1, help="Recorded states to explain.")] = 200,
     act: Annotated[
         str | None, typer.Option(help="greedy or sample. Default: the agent's usual way.")
@@ -46,6 +54,7 @@ def shapley(
     ] = None,
     max_steps: MaxStepsOption = 1000,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
 ) -> None:
     """Share an agent's action, return or value estimate among the features of its states."""
     for path in (output, explainer):
@@ -56,7 +65,7 @@ def shapley(
     from mechrl.shapley.front import spread_rows
     from mechrl.shapley.subject import Subject
 
-    loaded = _chosen(arguments.read_agent(agent), teammate)
+    loaded = arguments.read_agent(agent, device, teammate)
     options: dict[str, Any] = {"kind": kind, "env": arguments.read_env(env, loaded), "act": act}
     groups: dict[str, Any] = {"features": _groups(feature), "gamma": gamma}
     if method == "auto" and is_picture(loaded) and not (feature or explainer or kind == "outcome"):
@@ -75,7 +84,7 @@ def shapley(
         if method == "exact":
             require_few_features(subject)
     rollout = record(steps or (STEPS_OF_PICTURES if method == "removal" else STEPS_OF_VECTORS))
-    at = spread_rows(rollout, states, seed)
+    at = spread_rows(rollout, states, seed=seed)
     if method == "removal":
         result = mechrl.shapley.removal(loaded, at, seed=seed, **options)
     elif explainer is not None:
@@ -87,14 +96,6 @@ def shapley(
         result = mechrl.shapley.explain(loaded, rollout, **options, **groups)
     typer.echo(repr(result))
     arguments.save(result, output)
-
-
-def _chosen(agent: "mechrl.Agent", teammate: str | None) -> "mechrl.Agent":
-    if teammate is None:
-        return agent
-    if not isinstance(agent, mechrl.teams.Team):
-        raise ValueError(f"{agent.name} is a single agent, so --teammate does not apply.")
-    return agent[teammate]
 
 
 def _require_known(method: str, explainer: Path | None, output: Path | None) -> None:

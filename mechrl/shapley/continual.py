@@ -31,13 +31,11 @@ RESCALING = 0.02
 class Tracker(BaseCallback):
     """A callback for `model.learn`, which keeps an explainer up to date and leaves training as it is.
 
-    Args:
-        kind: "behaviour" or "prediction".
-        ratio: Updates of each of the explainer's two networks for each of the agent's, as SB3 counts
-            those: gradient steps, or epochs for PPO. It may be a fraction.
-        window: How many of the latest steps stand for the steady state.
-        weights, clip: The paper's importance weights on those steps; see `fit`.
-        act, epsilon: The policy to explain. By default it is the one that explores, as it is now.
+    `kind` is "behaviour" or "prediction". Each of the explainer's two networks gets `ratio`
+    updates, which may be a fraction, for each of the agent's as SB3 counts those: gradient steps,
+    or epochs for PPO. The latest `window` steps stand for the steady state, with the paper's
+    importance `weights` and `clip` as in `fit`. `act` and `epsilon` are the policy to explain: by
+    default the one that explores, as it is now.
     """
 
     def __init__(
@@ -53,7 +51,7 @@ class Tracker(BaseCallback):
         epsilon: float | None = None,
         batch_size: int = 64,
         width: int = 64,
-        rate: float = 2e-3,
+        learning_rate: float = 2e-3,
         seed: int = 0,
     ) -> None:
         super().__init__()
@@ -61,13 +59,15 @@ class Tracker(BaseCallback):
             raise ValueError(
                 "Outcomes need play of their own. Use mechrl.shapley.fit at checkpoints."
             )
-        if not (ratio > 0 and rate > 0):
-            raise ValueError(f"ratio and rate must be above 0, but got {ratio} and {rate}.")
+        if not (ratio > 0 and learning_rate > 0):
+            raise ValueError(
+                f"ratio and learning_rate must be above 0, but got {ratio} and {learning_rate}."
+            )
         require_positive(window=window, batch_size=batch_size, width=width)
         importance.require_weighting(weights, ("none", "plain", "normalised", "clipped"))
         self.kind, self.ratio, self.features, self.window = kind, ratio, features, window
         self.weights, self.clip, self.act, self.epsilon = weights, clip, act, epsilon
-        self.batch_size, self.width, self.rate, self.seed = batch_size, width, rate, seed
+        self.batch_size, self.width, self.rate, self.seed = batch_size, width, learning_rate, seed
         self.updates, self._stored, self._owed = 0, 0, 0.0
         self._generator = torch.Generator().manual_seed(seed)
 

@@ -1,7 +1,7 @@
 """Exact and sampled Shapley values, worked out state by state."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from jaxtyping import Float, Int
@@ -16,7 +16,7 @@ from mechrl.shapley.explanation import Explanation, explanation
 from mechrl.shapley.model import TooManyStatesError, modelled_returns, steady_state
 from mechrl.shapley.outcome import outcome_game, played_game
 from mechrl.shapley.population import Population, distinct
-from mechrl.shapley.subject import Kind, Rows, Subject
+from mechrl.shapley.subject import Kind, Options, Rows, Subject
 
 STEPS, DECOY_STATES = 20_000, 64
 # A value below this share of the worths themselves is rounding error.
@@ -32,26 +32,25 @@ def exact(
     at: Any = None,
     steps: int = STEPS,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Explanation:
     """Exact SVERL values (Beechey, Smith and Şimşek, 2023), for states that repeat.
 
     A hidden feature is averaged out over the visited states that match on the others. So a feature
     earns credit for what it tells about the answer, even if the network never reads it.
 
-    Args:
-        states: Visited observations or a rollout, whose frequencies give the steady state, or a
-            `SteadyState`. None solves it from the environment's model.
-        kind: "behaviour" explains each action's probability, "prediction" the agent's own value
-            estimate, and "outcome" the return.
-        at: The states to explain. By default, every row of `states`.
-        steps, seed: For outcomes in an environment without a known model, the play that counts one.
-        features: Names for the observation's entries, or groups as `{name: members}`, whose members
-            are entries (by name, number, slice or mask) or recorded concepts; or "objects".
-        env: An id or a factory, for outcomes. By default, the agent's own.
-        act, epsilon: The policy to explain: "greedy", with tied actions sharing equally, or "sample",
-            mixed with a share of random actions. By default, the way the rollout or the agent plays.
-        gamma: The discount of an outcome. The default is none.
+    `states` is a rollout or visited observations, whose frequencies give the steady state, or a
+    `SteadyState`; None solves it from the environment's model. `at` picks the states to explain: by
+    default, every row. `kind="behaviour"` explains each action's probability, "prediction" the
+    agent's own value estimate, and "outcome" the return.
+
+    `features` names the observation's entries, or groups them as `{name: members}`, whose members
+    are entries (by name, number, slice or mask) or recorded concepts; or it is "objects". The
+    policy to explain is `act`, "greedy" with tied actions sharing equally or "sample", mixed with a
+    share `epsilon` of random actions. By default it is the way that the rollout or the agent plays.
+
+    Outcomes are earned in `env`, by default the agent's own, and discounted by `gamma`, by default
+    not at all. Where the environment has no known model, one is counted from `steps` steps of play.
     """
     subject = Subject.of(agent, states, kind, **options)
     require_few_features(subject)
@@ -67,7 +66,7 @@ def sampled(
     samples: int | None = None,
     steps: int = STEPS,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Explanation:
     """Shapley values with standard errors, for any number of features and for continuous ones.
 
@@ -114,13 +113,14 @@ def exact_in(population: Population, explained: Rows, steps: int, seed: int) -> 
         )
     first, state_of = distinct(explained.keys)
     states = _among_visited(population, explained, first)
-    game = _restricted(conditional.tabulated(population, states), subject, explained.keys[first])
+    game, rows = conditional.every_coalition(population, states)
+    game = _restricted(game, subject, explained.keys[first])
     relies_on = [population.describe()]
     if subject.kind == "outcome":
         returns, model = modelled_returns(population, states, steps, seed)
         game = outcome_game(game, returns, subject, explained.keys[first])
         relies_on.append(model)
-    shares = coalitions.shapley(game, len(states), len(population.live), method="exact")
+    shares = coalitions.shapley(game, len(states), len(population.live), method="exact", rows=rows)
     return _finished(population, explained, shares, state_of, "exact", relies_on, seed)
 
 

@@ -1,8 +1,7 @@
 """Transitions to learn outcomes from, played by a policy that strays from the agent's own."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -93,14 +92,8 @@ def explore(subject: Subject, steps: int, seed: int) -> Rollout:
             subject, _at_random(subject, output, space, generators).where(strays, own), generators
         )
 
-    return play(subject, steps, seed, act)
-
-
-def play(
-    subject: Subject, steps: int, seed: int, act: Callable[..., Tensor], **options: object
-) -> Rollout:
-    options = {"sites": [], "max_steps": LONGEST_EPISODE, **options}
-    return record(subject.agent, subject.env, steps, seed=seed, act=act, **options)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"max_steps": LONGEST_EPISODE, "progress": subject.progress}
+    return record(subject.agent, subject.env, steps, sites=[], seed=seed, act=act, **options)
 
 
 def draw(subject: Subject, policy: Float[Tensor, "row value"], generators: Generators) -> Tensor:

@@ -66,6 +66,7 @@ class Explainer(Stored):
 
     @torch.no_grad()
     def explain(self, subject: Subject, rows: Rows) -> Explanation:
+        """What a call gives, for rows that have been read already."""
         shape = (len(rows), len(self.features), len(self.model.centre))
         require_memory(8 * shape[0] * shape[1] * shape[2], "This result", "Explain fewer states.")
         x, values = subject.entries(rows.keys), torch.zeros(shape, dtype=torch.double)

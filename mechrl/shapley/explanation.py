@@ -32,13 +32,11 @@ MOST_TRUSTED_ERROR = 0.5
 class HeldOutCheck(Stored):
     """A fitted explainer against sampled values: mean squares, for each state that was checked.
 
-    Attributes:
-        errors: Of the difference between the two.
-        zeros: Of the sampled values, which is the error of answering zero.
-        noises: Of the sampled values' standard errors, which even a perfect explainer would score.
-        unseen: The share of these states that training never saw.
-        relies_on: What the sampled values themselves rest on.
-        return_error: For outcomes, the root mean squared error of the learned return, `full`.
+    `errors` are of the difference between the two. `zeros` are of the sampled values, which is the
+    error of answering zero, and `noises` of their standard errors, which even a perfect explainer
+    would score. `unseen` is the share of these states that training never saw, and `relies_on` what
+    the sampled values rest on. For outcomes, `return_error` is the root mean squared error of the
+    learned return, `full`.
     """
 
     errors: Float[Tensor, " state"]
@@ -96,16 +94,15 @@ class Explanation(Result):
 
     Behaviour has an action axis. `settings["relies_on"]` lists what the numbers rest on.
 
-    Attributes:
-        errors: Standard errors, where anything was sampled.
-        full, empty: The worth of seeing every feature, and none.
-        actual: The agent's own output, which differs from `full` where the features do not tell all
-            that it sees. For an outcome it is `full`.
-        shown: Each feature's value in each state; NaN for a group.
-        weights: Each state's share of the steady state, if the rows do not stand for that themselves.
-        check: For amortised values, the explainer's error on held-out states.
-        control: Where neighbours stand in for matches, the value that an added feature of pure noise
-            gets. It is NaN in all but 64 of the states.
+    `full` and `empty` are the worths of seeing every feature and none. `actual` is the agent's own
+    output, which differs from `full` where the features do not tell all that it sees. `errors` are
+    standard errors, where anything was sampled. `shown` has each feature's value, or NaN for a
+    group, and `weights` each state's share of the steady state, if the rows do not stand for that
+    themselves.
+
+    Amortised values have their explainer's `check`. Where neighbours stand in for matches,
+    `control` is the value that an added feature of pure noise gets, in 64 of the states, and NaN in
+    the rest.
     """
 
     values: Float[Tensor, "state feature *action"]

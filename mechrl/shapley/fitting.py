@@ -1,7 +1,8 @@
 """Fitting an amortised explainer."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from jaxtyping import Bool, Float
@@ -18,8 +19,8 @@ from mechrl.shapley.experience import NeverEndsError, require_markov
 from mechrl.shapley.explainer import Explainer
 from mechrl.shapley.outcome import REMEDY
 from mechrl.shapley.population import Population
-from mechrl.shapley.subject import Kind, Rows, Subject
-from mechrl.shapley.training import Recipe, Training
+from mechrl.shapley.subject import Kind, Options, Rows, Subject
+from mechrl.shapley.training import Characteristic, Outcome, Recipe, Training
 
 HELD_OUT, FEWEST_ROWS_TO_SPARE = 0.1, 200
 SOURCES = {
@@ -29,6 +30,21 @@ SOURCES = {
 }
 
 
+class FitOptions(Options, total=False):
+    """With the fields of a `Recipe`."""
+
+    characteristic: Characteristic
+    outcome: Outcome
+    updates: int | None
+    batch_size: int | None
+    width: int | None
+    learning_rate: float | None
+    steps: int
+    weights: str
+    clip: float
+    seed: int
+
+
 def fit(
     agent: Agent,
     states: Any = None,
@@ -36,37 +52,37 @@ def fit(
     kind: Kind = "behaviour",
     logged: Any = None,
     experience: Rollout | None = None,
-    progress: bool = True,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> Explainer:
     """Train a network to give Shapley values (FastSVERL), and check it on held-out episodes.
 
+    Read the explainer's `check` before relying on it: a low training loss does not show accuracy.
     `states`, `kind`, `features`, `env`, `act`, `epsilon` and `gamma` are those of `exact`.
 
-    Args:
-        characteristic: Where the worths of coalitions come from. "model" learns them. Where states
-            repeat, "exact" averages the matching states, and "sample" draws one of them. "auto" is
-            "exact" for a few thousand repeating states, and otherwise "model".
-        outcome: "off-policy" learns returns from `experience`, a rollout of any policy, which by
-            default is `steps` steps of the agent with random actions mixed in. "on-policy" plays
-            the masked policy for `steps` steps.
-        logged: If another policy visited `states`, its probability of each action that it took.
-        weights: How to use that. "trajectory" recovers the agent's steady state. The paper's "none",
-            "plain", "normalised" and "clipped" (by `clip`) weight each step by its own ratio.
-        updates: For each network. The default is 300 to 4,000, by the number of states.
-        batch_size, width, rate, seed: Of the networks. The defaults go by the problem's size.
+    `characteristic` is where the worths of coalitions come from. "model" learns them. Where states
+    repeat, "exact" averages the matching states, and "sample" draws one of them. "auto" is "exact"
+    for a few thousand repeating states, and otherwise "model". `outcome="off-policy"` learns
+    returns from `experience`, a rollout of any policy, which by default is `steps` steps of the
+    agent with random actions mixed in. "on-policy" plays the masked policy for `steps` steps.
+
+    If another policy visited `states`, `logged` is its probability of each action that it took.
+    `weights="trajectory"` then recovers the agent's steady state. The paper's "none", "plain",
+    "normalised" and "clipped" (by `clip`) weight each step by its own ratio.
+
+    Each network gets 300 to 4,000 `updates`, by the number of states. The defaults of `batch_size`,
+    `width` and `learning_rate` go by the problem's size too.
     """
-    recipe, options = split_options(options, logged is not None)
-    subject = Subject.of(agent, states, kind, **options)
+    recipe, others = split_options(options, logged is not None)
+    subject = Subject.of(agent, states, kind, **others)
     rows, ratios = visited(subject, states), None
     if logged is not None:
         ratios = importance.ratios(subject, states, logged)
         rows = replace(rows, weights=importance.trajectory_weights(states, ratios))
-    return fit_in(Population.of(subject, rows), recipe, ratios, experience, progress)
+    return fit_in(Population.of(subject, rows), recipe, ratios, experience)
 
 
 def split_options(
-    options: dict[str, Any], is_logged: bool = False
+    options: Mapping[str, Any], is_logged: bool = False
 ) -> tuple[Recipe, dict[str, Any]]:
     """The options of training, and the others."""
     names = {field.name for field in fields(Recipe)}
@@ -82,7 +98,6 @@ def fit_in(
     recipe: Recipe,
     ratios: Float[Tensor, " row"] | None = None,
     experience: Rollout | None = None,
-    progress: bool = True,
 ) -> Explainer:
     """The check always uses `population`, even where the paper's weights train on another."""
     subject, trained_on = population.subject, population
@@ -98,7 +113,7 @@ def fit_in(
     with torch.inference_mode(False), torch.enable_grad():
         training = Training(trained_on, recipe, trained_on.weights * is_trained, ratios, experience)
         total = training.updates * len(training.phases)
-        with progress_bar(total, "update", "Fitting the explainer", progress) as bar:
+        with progress_bar(total, "update", "Fitting the explainer", subject.progress) as bar:
             for _ in training.run():
                 bar.update()
     relies_on = [population.describe(), f"a network trained on {SOURCES[training.method]}"]

@@ -1,17 +1,17 @@
 """One call that picks the exact, the sampled or the amortised method by its cost."""
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, Unpack, get_args
 
 import torch
 
 from mechrl.core.agent import Agent
-from mechrl.core.errors import NotApplicableError, UnknownNameError
+from mechrl.core.errors import NotApplicableError, UnknownNameError, require_positive
 from mechrl.engine.coalitions import CHEAP_PLAYERS, MOST_EXACT_PLAYERS, SAMPLES
 from mechrl.rollouts.rollout import Rollout
-from mechrl.shapley.conditional import REPLICATES
+from mechrl.shapley.conditional import REPLICATES, table_costs
 from mechrl.shapley.direct import exact_in, prepared, require_few_features, sampled_in
 from mechrl.shapley.explanation import Explanation
-from mechrl.shapley.fitting import fit_in, split_options
+from mechrl.shapley.fitting import FitOptions, fit_in, split_options
 from mechrl.shapley.model import TooManyStatesError
 from mechrl.shapley.population import Population, distinct
 from mechrl.shapley.subject import Kind, Rows, Subject
@@ -19,7 +19,7 @@ from mechrl.shapley.subject import Kind, Rows, Subject
 Method: TypeAlias = Literal["auto", "exact", "sampled", "amortised"]
 
 # Rough seconds on one core: a fit, and one unit of each other method's work.
-FITTING, PER_TABLE_ENTRY, PER_COMPARISON, PER_PRODUCT, PER_STEP = 10.0, 1.5e-9, 3e-9, 3e-11, 2e-5
+FITTING, PER_COMPARISON, PER_PRODUCT, PER_STEP = 10.0, 3e-9, 3e-11, 2e-5
 FITTING_MANY = 40.0  # With many features a fit is slower, and more often fails its check.
 LONGEST_PLAY = 300.0
 
@@ -32,7 +32,7 @@ def explain(
     at: Any = None,
     method: Method = "auto",
     samples: int | None = None,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> Explanation:
     """Shapley values by the most accurate method that costs no more than fitting an explainer.
 
@@ -40,8 +40,8 @@ def explain(
     """
     if method not in get_args(Method):
         raise UnknownNameError("method", method, get_args(Method))
-    recipe, options = split_options(options)
-    subject = Subject.of(agent, states, kind, **options)
+    recipe, others = split_options(options)
+    subject = Subject.of(agent, states, kind, **others)
     if method == "exact":
         require_few_features(subject)
     population, explained = prepared(subject, states, at)
@@ -57,8 +57,9 @@ def explain(
     return fit_in(population, recipe).explain(subject, explained)
 
 
-def spread_rows(rollout: Rollout, count: int, seed: int = 0) -> Rollout:
+def spread_rows(rollout: Rollout, count: int, *, seed: int = 0) -> Rollout:
     """Some rows at random, in their order. Every nth one may keep step with the episodes."""
+    require_positive(count=count)
     rows = torch.randperm(len(rollout), generator=torch.Generator().manual_seed(seed))[:count]
     return rollout[torch.isin(torch.arange(len(rollout)), rows)]
 
@@ -69,12 +70,11 @@ def cheapest(population: Population, explained: Rows, samples: int | None) -> st
     if population.repeats and (population.locate(explained.keys) < 0).any():
         return "amortised"
     is_modelled = population.repeats and subject.complete and subject.choices > 0
-    tables = players * (2**players * (subject.width + 1) + len(population))
     can_be_exact = population.repeats and len(subject.features) <= MOST_EXACT_PLAYERS
     if (
         can_be_exact
         and (is_modelled or not is_outcome)
-        and games * tables * PER_TABLE_ENTRY < FITTING
+        and min(table_costs(population, games)) < FITTING
     ):
         return "exact"
     coalitions = 2**players if players <= CHEAP_PLAYERS else 2 * players * (samples or SAMPLES)

@@ -7,16 +7,17 @@ from itertools import pairwise
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.optim.adam import adam
 
 from mechrl.core.errors import DivergedError
 from mechrl.core.files import Stored
+from mechrl.engine.adam import adam_step
 from mechrl.engine.kernels import linear
 
 # An entry with more distinct values than this is taken for continuous.
 MOST_LEVELS, KNOTS = 16, 9
 # Beyond this many entries, each gets only its standardised value.
 MOST_SPLIT_ENTRIES = 256
+BETAS = (0.9, 0.99)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,32 +91,15 @@ class Perceptron(Stored):
 
 
 class Adam:
-    """torch's fused Adam without the Optimizer class, which costs more than these networks do."""
-
     def __init__(self, network: Perceptron) -> None:
         self.parameters = [each.requires_grad_() for each in network.parameters]
         self._means = list(map(torch.zeros_like, self.parameters))
         self._squares = list(map(torch.zeros_like, self.parameters))
-        self._steps = [each.new_zeros(()) for each in self.parameters]
+        self._steps = 0
 
     def step(self, loss: Float[Tensor, ""], rate: float) -> None:
         if not math.isfinite(loss.item()):
-            raise DivergedError("The explainer's training loss is NaN or infinite. Lower rate=.")
-        gradients = list(torch.autograd.grad(loss, self.parameters))
-        with torch.no_grad():
-            adam(
-                self.parameters,
-                gradients,
-                self._means,
-                self._squares,
-                [],
-                self._steps,
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.99,
-                lr=rate,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=False,
-            )
+            raise DivergedError("The explainer's loss is NaN or infinite. Lower learning_rate=.")
+        self._steps += 1
+        gradients = torch.autograd.grad(loss, self.parameters)
+        adam_step(self.parameters, gradients, self._means, self._squares, self._steps, rate, BETAS)

@@ -130,7 +130,9 @@ class Branches:
                 branches.append(_Branch(row, repeat, recorded, action.view(recorded.shape[1:])))
         with EnvPool(self.subject.agent, self.subject.env, ENVS_AT_ONCE) as pool:
             player = Player(self.subject.agent, pool, self.whole.settings["seed"], self._act)
-            with progress_bar(len(branches), "run", "Playing outcomes", True) as bar:
+            with progress_bar(
+                len(branches), "run", "Playing outcomes", self.subject.progress
+            ) as bar:
                 for _ in self._run(player, branches[::-1]):
                     bar.update()
         found = torch.tensor([(each.reward, each.again) for each in branches], dtype=torch.double)

@@ -1,6 +1,7 @@
 """Shapley values of the objects in a picture, each hidden by painting over it."""
 
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,10 +18,10 @@ from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.rollout import Rollout
 from mechrl.saliency.boxes import object_boxes
 from mechrl.saliency.masking import Masker
-from mechrl.saliency.objects import object_masks
+from mechrl.saliency.perturbation.objects import object_masks
 from mechrl.saliency.question import Question
 from mechrl.shapley.explanation import Explanation, explanation
-from mechrl.shapley.features import FeatureGroups, action_names
+from mechrl.shapley.features import FeatureGroups, offered_actions
 from mechrl.shapley.subject import Kind, Rows, Subject
 
 
@@ -38,13 +39,12 @@ def removal(
 ) -> Explanation:
     """What the network reads: exact for up to ten objects, and sampled beyond.
 
-    Unlike SVERL's values these give nothing to an object that merely moves with one that matters, but
-    they show the agent pictures that it has never seen. The baseline is the picture without any of
-    the objects. A recurrent agent keeps its memory of them.
+    Unlike SVERL's values these give nothing to an object that merely moves with one that matters,
+    but they show the agent pictures that it has never seen. The baseline is the picture without any
+    of the objects. A recurrent agent keeps its memory of them.
 
-    Args:
-        objects, fill: As in `mechrl.saliency.object_masking`. The default is a rollout's own objects,
-            painted over with the background.
+    `objects` and `fill` are as in `mechrl.saliency.object_masking`. The default is a rollout's own
+    objects, painted over with the background. The other arguments are those of `sampled`.
     """
     if kind == "outcome":
         raise ValueError("For the outcomes of objects, use sampled(..., features='objects').")
@@ -55,7 +55,7 @@ def removal(
             "Removal needs to know where the objects are. Pass rollout[rows], or "
             "objects={'ball': (top, left, bottom, right)}."
         )
-    names, actions = tuple(map(str, objects)), action_names(agent, states, env)
+    names, actions = tuple(map(str, objects)), offered_actions(agent, states, env)
     features = FeatureGroups(names, torch.arange(0), actions=actions)
     subject = Subject.of(agent, states, kind, features=features, act=act)
     question = Question(agent, states, None, targets.value)
@@ -69,10 +69,11 @@ def removal(
         own, present = masks[block].flatten(2).float(), present.float()
         # Where two boxes overlap, the object that is present keeps its pixels.
         painted = ((1 - present) @ own > 0) & (present @ own == 0)
-        part = Question(agent, question.inputs[block], None, measures[0])
-        effects = Masker(part, fill=masker.fill(block)).effects_on(
-            painted.unflatten(2, masker.size), measures
-        )
+        part = masker
+        if len(own) < len(masks):
+            asked = Question(agent, question.inputs[block], None, targets.value)
+            part = Masker(asked, fill=masker.fill(block))
+        effects = part.effects_on(painted.unflatten(2, masker.size), measures)
         return actual[block, None] + effects.cpu()
 
     shares = coalitions.shapley(
@@ -89,12 +90,13 @@ def removal(
 
 
 def _measures(subject: Subject) -> list[Target]:
-    """A target for each entry of the quantity."""
+    """A target for each entry of the quantity, which is worked out once for all of them."""
 
-    def entry(number: int) -> Target:
-        def measure(output: Output) -> Tensor:
-            return subject.quantity_of(output)[:, number].to(subject.agent.device, torch.float)
+    @lru_cache(maxsize=1)
+    def quantity(output: Output) -> Tensor:
+        return subject.quantity_of(output).to(subject.agent.device, torch.float)
 
-        return measure
+    def entry(number: int, output: Output) -> Tensor:
+        return quantity(output)[:, number]
 
-    return list(map(entry, range(subject.width)))
+    return [partial(entry, number) for number in range(subject.width)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import torch
 from gymnasium import spaces
@@ -26,6 +26,17 @@ Kind: TypeAlias = Literal["behaviour", "outcome", "prediction"]
 WAYS_TO_ACT = ("greedy", "sample")
 # A logit cannot say "never", and a loop that is left this rarely must count as endless.
 IMPOSSIBLE = 1e-12
+
+
+class Options(TypedDict, total=False):
+    """What every method takes. `mechrl.shapley.exact` describes each."""
+
+    features: FeatureSource
+    env: EnvSource
+    act: str | None
+    epsilon: float
+    gamma: float
+    progress: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +77,7 @@ class Subject:
     epsilon: float = 0.0
     gamma: float = 1.0
     env: EnvSource = None
+    progress: bool = True
 
     @classmethod
     def of(
@@ -79,6 +91,7 @@ class Subject:
         act: str | None = None,
         epsilon: float = 0.0,
         gamma: float = 1.0,
+        progress: bool = True,
     ) -> "Subject":
         if not isinstance(agent, Agent):
             raise TypeError(
@@ -100,9 +113,8 @@ class Subject:
             )
         if not isinstance(features, FeatureGroups):
             features = find_features(agent, states, env, features)
-        subject = cls(
-            agent, kind, features, way if way in WAYS_TO_ACT else "greedy", epsilon, gamma, env
-        )
+        act = way if way in WAYS_TO_ACT else "greedy"
+        subject = cls(agent, kind, features, act, epsilon, gamma, env, progress)
         subject._require_fit()
         return subject
 

@@ -50,7 +50,7 @@ class Recipe:
     updates: int | None = None
     batch_size: int | None = None
     width: int | None = None
-    rate: float | None = None
+    learning_rate: float | None = None
     steps: int = 20_000
     weights: str = "trajectory"
     clip: float = CLIP
@@ -63,9 +63,10 @@ class Recipe:
         require_positive(
             updates=self.updates, batch_size=self.batch_size, width=self.width, steps=self.steps
         )
-        if not ((self.rate is None or self.rate > 0) and 0 <= self.clip <= 1):
+        if not ((self.learning_rate is None or self.learning_rate > 0) and 0 <= self.clip <= 1):
             raise ValueError(
-                f"Need rate > 0 and clip from 0 to 1: got {self.rate} and {self.clip}."
+                f"Need learning_rate > 0 and clip from 0 to 1, but got {self.learning_rate} and "
+                f"{self.clip}."
             )
 
 
@@ -95,7 +96,7 @@ class Training:
         )
         usual = 64 if len(population) <= FEW_STATES else 128 if outputs <= 128 else 256
         self.batch_size, self.width = recipe.batch_size or usual, recipe.width or usual
-        self.rate = recipe.rate or min(0.7 / self.width, HIGHEST_RATE)
+        self.rate = recipe.learning_rate or min(0.7 / self.width, HIGHEST_RATE)
         self.layout = Layout.of(self.subject, self.x, population.live, self.width)
         # Rare states are drawn more often than they occur, and weighted back where that matters.
         tempered = self.shares.sqrt()

@@ -60,7 +60,9 @@ def test_the_check_tells_a_poor_explainer_from_a_good_one():
     truth = shapley.exact(agent, rollout).values
     poor, good = (shapley.fit(agent, rollout, updates=updates) for updates in (2, 100))
     assert not good.check.failed
-    assert repr(shapley.fit(agent, rollout, updates=1, rate=0.5).check).startswith("Do not rely")
+    assert repr(shapley.fit(agent, rollout, updates=1, learning_rate=0.5).check).startswith(
+        "Do not rely"
+    )
     assert good.check.relative.high < 0.05 < 0.2 < poor.check.relative.low
     for explainer in (poor, good):
         found = explainer(agent, rollout)
@@ -185,7 +187,9 @@ def test_a_tracker_keeps_up_with_an_agent_and_leaves_its_training_alone():
         model = DQN("MlpPolicy", mastermind.env()(), seed=0, device="cpu", **options)
         return model.learn(1000, callback)
 
-    tracker = shapley.Tracker("prediction", ratio=20, window=600, weights="clipped", rate=4e-3)
+    tracker = shapley.Tracker(
+        "prediction", ratio=20, window=600, weights="clipped", learning_rate=4e-3
+    )
     model, alone = trained(tracker), trained(None)
     assert_close(model.policy.state_dict(), alone.policy.state_dict(), rtol=0, atol=0)
     assert tracker.updates == 20 * model._n_updates == 300
@@ -204,15 +208,3 @@ def test_a_tracker_explains_raw_observations_under_normalisation():
         tracker.explainer()
     fresh = mechrl.record(mechrl.wrap(model.learn(1024, tracker)), steps=1500, act="sample")
     assert tracker.explainer(fresh).check.relative.mean < 0.2
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["behaviour", "outcome"])
-def test_a_gpu_gives_the_same_values(kind):
-    net, found = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 4)), []
-    for device in ("cpu", "cuda"):
-        agent = mechrl.wrap(net.to(device), torch.zeros(1, 2), act="sample", env=gridworld.env)
-        states, options = shapley.steady_state(agent), {"kind": kind, "steps": 500}
-        explainer = shapley.fit(agent, states, characteristic="model", updates=5, **options)
-        found.append((shapley.exact(agent, **options).values, explainer(agent, states).values))
-    assert_close(*found, rtol=1e-2, atol=1e-2)

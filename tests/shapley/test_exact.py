@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl import shapley
+from mechrl.shapley import conditional
 from mechrl.zoo import gridworld, mastermind
 from tests.shapley.tasks import KnownTask, RandomTask, formula_agent, lookup_agent
 
@@ -67,6 +68,17 @@ def test_values_follow_the_definitions_in_random_tasks(seed, gamma):
         found = shapley.exact(agent, kind=kind, at=np.array(task.states), gamma=gamma)
         close(found.values, task.shapley(kind, gamma))
         close(found.values.sum(1), found.full - found.empty)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_grouping_by_coalition_follows_the_definitions_too(kind, monkeypatch):
+    monkeypatch.setattr(conditional, "table_costs", lambda *_: (1, 0))
+    monkeypatch.setattr(conditional, "WORTHS_AT_ONCE", 4 * 8 * 3)  # Four states, and then two.
+    task = KnownTask(0)
+    found = shapley.exact(
+        task.agent(env=partial(KnownTask, 0)), kind=kind, at=np.array(task.states)
+    )
+    close(found.values, task.shapley(kind))
 
 
 def test_a_counted_model_is_exact_where_the_task_is_certain():

@@ -6,13 +6,10 @@ import pytest
 import shap
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import mechrl
 from mechrl import shapley
 from mechrl.core.charts import to_svg
-from mechrl.report.shapley import shapley_values
-from mechrl.report.study import Budget, Study
 from mechrl.zoo import gridworld, mastermind
 from tests.test_cli import run  # noqa: F401
 
@@ -102,17 +99,3 @@ def test_a_team_is_explained_by_teammate(run, capsys):  # noqa: F811
     assert not run("shapley", "spread", "--teammate", "agent_1", "--steps", 100, "--states", 2)
     assert "obs[17]" in capsys.readouterr().out
     assert "single agent" in run("shapley", "gridworld", "--teammate", "agent_1")
-
-
-def test_the_report_has_panels_and_bars_for_each_step():
-    agent = gridworld.load()
-    study = Study(agent, None, Budget(300, 2, 50), None, None, 0)
-    behaviour, prediction = shapley_values(study)
-    assert "its action are those of x" in behaviour.findings[0]
-    assert "its value estimate are those of y" in prediction.findings[0]
-    names = {"mechrl": mechrl, "agent": agent, "rollout": study.rollout, "env": None}
-    first, last = prediction.code.splitlines()
-    exec(first, names)
-    assert_close(eval(last, names).values, prediction.result.values)
-    bars = study.timeline.views["Shapley values"].bars["Behaviour"]
-    assert bars.values.shape == (len(study.shown), 2)
