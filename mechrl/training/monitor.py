@@ -28,8 +28,12 @@ Concepts: TypeAlias = str | Sequence[str] | Mapping[str, Any] | Callable[..., An
 WholeRead: TypeAlias = Literal["flat", "pooled"]
 
 UNTRAINED_COPIES = 3
-# Measurements are this share of the run so far apart at least, so a long run has few hundred.
+# Measurements are this share of the run so far apart at least, which keeps their number small.
 SMALLEST_SPACING = 0.05
+# Each stage that waits to be measured holds a copy of the weights.
+MOST_WAITING = 4
+# A guess at how much longer recording the states takes than checking the settings did.
+RECORDING_OVER_CHECK = 10
 
 
 class Writer(Protocol):
@@ -89,6 +93,8 @@ class Monitor:
         self._diverged: dict[str, str] = {}
         self._copies: list[Measurement] = []
         self._copied: Agent | None = None
+        self._optional: list[int] = []
+        self._next_copy_at = 0.0
         self._start = self._step = self._kept_step = start
         self._pacer = pacer = Pacer(overhead, CPU, seed)
         with pacer.aside():
@@ -105,8 +111,8 @@ class Monitor:
                 parts_of(live, replay(live, shown, sites=self._sites, progress=False))
             )
             self.writer = _writer(tensorboard)
-        self._name, pacer.expected = live.name, pacer.spent
-        pacer.jobs.append(partial(self._prepare, first))
+        self._name, pacer.expected = live.name, RECORDING_OVER_CHECK * pacer.spent
+        pacer.jobs.append((start, partial(self._prepare, first)))
         self._queue(start, live, first)
         pacer.run(everything=every is not None)
 
@@ -126,9 +132,7 @@ class Monitor:
             )
         self._step = step = int(step)
         if step > self._kept_step and (force or self._is_due(step)):
-            with self._pacer.aside():
-                live = self._live()
-                self._queue(step, live, _frozen(live))
+            self._keep(step, is_optional=not force and self._every is None)
         self._pacer.run(everything=self._every is not None)
 
     def history(self) -> History:
@@ -143,9 +147,9 @@ class Monitor:
             "env": states.settings.get("env"),
             "states": len(states),
             "episodes": len(states.episode.unique()),
-            "played_by": "a given rollout"
+            "states played by": "a given rollout"
             if isinstance(self._source.env, Rollout)
-            else "the start",
+            else "the first weights",
             "seed": self._source.seed,
         }
         steps, found = list(self._measurements), list(self._measurements.values())
@@ -157,9 +161,19 @@ class Monitor:
         pacer, gap, before = self._pacer, step - self._kept_step, self._kept_step - self._start
         if not pacer.jobs:
             return gap >= SMALLEST_SPACING * before and pacer.can_afford
-        # While the controls are being paid for, the early stages are kept at widening intervals.
-        waited = pacer.training_seconds - self._kept_at
-        return gap >= before and waited * pacer.share >= pacer.expected
+        # While work is waiting, the early stages are kept at doubling steps.
+        return gap >= before and pacer.training_seconds >= self._next_copy_at
+
+    def _keep(self, step: int, is_optional: bool) -> None:
+        pacer, before = self._pacer, self._pacer.spent
+        with pacer.aside():
+            live = self._live()
+            self._queue(step, live, _frozen(live))
+        self._next_copy_at = pacer.training_seconds + 2 * (pacer.spent - before) / pacer.share
+        waiting = [each for each in self._optional if each > pacer.jobs[0][0]]
+        self._optional = waiting + [step] * is_optional
+        if len(self._optional) > MOST_WAITING:
+            pacer.drop(self._optional.pop(0))
 
     def _live(self) -> Agent:
         agent = self._agent
@@ -178,9 +192,9 @@ class Monitor:
         jobs = self._pacer.jobs
         # Controls must see inputs as the agent does, or better normalisation would pass for learning.
         if live is not self._copied:
-            jobs.extend(partial(self._copy, frozen, nth) for nth in range(UNTRAINED_COPIES))
-        jobs.append(partial(self._measure, step, frozen))
-        self._copied, self._kept_step, self._kept_at = live, step, self._pacer.training_seconds
+            jobs.extend((step, partial(self._copy, frozen, n)) for n in range(UNTRAINED_COPIES))
+        jobs.append((step, partial(self._measure, step, frozen)))
+        self._copied, self._kept_step = live, step
 
     def _prepare(self, first: Agent) -> None:
         self._gauge = Gauge(first, self._source.states(first), self._sites, self._probing)

@@ -10,7 +10,8 @@ from mechrl.core.charts import CONTROL, FINDING
 from mechrl.probes.representation_charts import CATEGORIES
 from mechrl.training.measurement import ALONE
 
-MOST_PROBE_PANELS, COLUMNS = 9, 3
+MOST_PROBE_PANELS = 9
+STEP_AXIS = alt.Axis(tickCount=4, tickMinStep=1, labelExpr="format(datum.value, '~s')")
 TITLES = {
     "drift": "drift (1 - CKA with the start)",
     "dead": "share of units dead",
@@ -77,7 +78,7 @@ def _panel(
     )
     legend = alt.Legend(labelLimit=300, symbolOpacity=1, symbolType="stroke", symbolStrokeWidth=3)
     colour = alt.Color(f"{by}:N", scale=alt.Scale(domain=names, **palette), legend=legend)
-    x = alt.X("step:Q", title="step", axis=alt.Axis(format="~s", tickCount=4))
+    x = alt.X("step:Q", title="step", scale=alt.Scale(nice=False), axis=STEP_AXIS)
     base = alt.Chart(curves).encode(x, colour)
     if scale is None:  # A share that stays at zero still needs an axis.
         is_flat = not curves[["value", "untrained"]].abs().max().max() > 0
@@ -89,14 +90,15 @@ def _panel(
     return alt.layer(
         base.mark_area(opacity=0.15).encode(y("low"), y2="high:Q"),
         base.mark_line(strokeDash=[5, 4], strokeWidth=1).encode(y("untrained")),
-        base.mark_line(point=alt.OverlayMarkDef(size=14)).encode(y("value")),
+        base.mark_line(point=alt.OverlayMarkDef(size=14), strokeJoin="round").encode(y("value")),
     ).properties(width=200, height=140, title=alt.Title(title, fontSize=11, limit=220))
 
 
 def _block(panels: Sequence[alt.LayerChart], title: str, notes: Sequence[str]) -> alt.ConcatChart:
     subtitle = ["Dashed: untrained copies. Bands: 95% intervals by episode.", *notes]
     heading = alt.Title(title, subtitle=subtitle, anchor="start", offset=10)
-    return alt.concat(*panels, columns=COLUMNS, title=heading).resolve_scale(color="shared")
+    columns = 2 if len(panels) == 4 else 3
+    return alt.concat(*panels, columns=columns, title=heading).resolve_scale(color="shared")
 
 
 def errors_chart(frame: pd.DataFrame, findings: Sequence[str]) -> alt.TopLevelMixin:

@@ -13,14 +13,14 @@ from mechrl.core.step import forked_random_state
 
 
 class Pacer:
-    """A queue of jobs, each of which waits until training has run for long enough to pay for it.
+    """A queue of jobs, each with its step, that wait until training has run long enough to pay.
 
     A job is expected to take as long as the last one did. If it takes longer, the next waits longer.
     """
 
     def __init__(self, share: float, device: torch.device, seed: int) -> None:
         self.share, self.device, self._seed = share, device, seed
-        self.jobs: deque[Callable[[], None]] = deque()
+        self.jobs: deque[tuple[int, Callable[[], None]]] = deque()
         self.spent = self.expected = 0.0
         self._began = perf_counter()
 
@@ -32,11 +32,14 @@ class Pacer:
     def can_afford(self) -> bool:
         return self.spent + self.expected <= self.share * self.training_seconds
 
+    def drop(self, step: int) -> None:
+        self.jobs = deque(job for job in self.jobs if job[0] != step)
+
     def run(self, *, everything: bool) -> None:
         while self.jobs and (everything or self.can_afford):
             before = self.spent
             with self.aside():
-                self.jobs[0]()
+                self.jobs[0][1]()
             self.jobs.popleft()  # Only now, so that an interrupted job is done again.
             self.expected = self.spent - before
 

@@ -2,32 +2,27 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mechrl.core.agent import Agent
-from mechrl.core.step import forked_random_state
 from mechrl.core.wrap import wrap_module
 from mechrl.rollouts.environments import Env
 from mechrl.training.world_model import WorldModel, wrap_world_model
 from mechrl.zoo.fog.environment import ENV_ID, VIEW_SHAPE
 from mechrl.zoo.fog.network import WIDTH, FogModel, wander
 from mechrl.zoo.maze.layout import ACTIONS
+from mechrl.zoo.weights import trained
 
 LAYERS = ("encoder", "memory", "acted", "block1", "block2")
 
 
 def load(**options: Any) -> WorldModel:
-    with forked_random_state():
-        network = FogModel()
-    network.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
-    return wrap(network.eval(), **options)
+    return wrap(trained(FogModel, "fog/weights"), **options)
 
 
 def wrap(network: FogModel, **options: Any) -> WorldModel:
