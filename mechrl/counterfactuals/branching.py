@@ -9,7 +9,6 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from mechrl.core import tree
 from mechrl.core.actions import Act
@@ -138,13 +137,16 @@ def _settle(agent: Agent, env: Env, given: int | None) -> int:
 
 @dataclass(eq=False)
 class _Run:
-    """One branch from one state. `actions` begins at the change, and `later` at the first decision."""
+    """One branch from one state. `actions` begins at the change, and `later` at the first decision.
+
+    Each step of `later` is the columns of all the runs that were going, and this one's row in them.
+    """
 
     episode: Episode
     actions: list[Tensor] = field(default_factory=list)
     frames: list[dict[str, Box]] = field(default_factory=list)
     first: dict[str, Tensor] | None = None
-    later: list[dict[str, Tensor]] = field(default_factory=list)
+    later: list[tuple[dict[str, np.ndarray], int]] = field(default_factory=list)
     state_after: bytes | None = None
     checksum: int = 0
 
@@ -190,12 +192,12 @@ class _Stage:
     def play_arms(
         self, group: Sequence[Saved], change: Change, sham: Change | None = None
     ) -> list[list[_Run]]:
-        untouched = self._play([self._begin(saved) for saved in group], [], 0)
+        untouched = self._play([self._begin(saved) for saved in group], [], 0, compared=True)
         seed, settle = self.player.seed, self.settle
         arms = [untouched]
         for made, stream, follows in (change, 0, settle), (sham, 1, settle), (change, 0, np.inf):
             runs = [self._begin(saved, made, luck_for(seed, saved, stream)) for saved in group]
-            arms.append(self._play(runs, untouched, follows))
+            arms.append(self._play(runs, untouched, follows, compared=len(arms) == 1))
         if self.is_in_doubt:
             self._require_repeat(group, untouched)
         return [list(runs) for runs in zip(*arms, strict=True)]
@@ -221,15 +223,20 @@ class _Stage:
             raise ValueError(
                 "This game's observation depends on more than its state. Pass settle=1."
             )
-        change(env, luck)
+        change.repeat(env, luck)
         if not self.settle:
             obs = copy.deepcopy(observe(env))
             labels = copy.deepcopy(self.labeller(env, {}, obs)) if self.labeller else moment.labels
             episode.now = lambda: moment._replace(obs=obs, labels=labels)
         return _Run(episode)
 
-    def _play(self, runs: list[_Run], leaders: Sequence[_Run], follows: float) -> list[_Run]:
-        """Play on. For `follows` steps each run takes its leader's actions, while that has any."""
+    def _play(
+        self, runs: list[_Run], leaders: Sequence[_Run], follows: float, compared: bool = False
+    ) -> list[_Run]:
+        """Play on. For `follows` steps each run takes its leader's actions, while that has any.
+
+        Runs that are `compared` note the game's state, to tell whether it has undone the change.
+        """
         scripts = {run: leader.actions for run, leader in zip(runs, leaders, strict=False)}
         for step in range(self.settle + self.steps):
             going = [run for run in runs if not run.episode.ended]
@@ -240,7 +247,7 @@ class _Stage:
                 self._advance(led, step, torch.stack([scripts[run][step] for run in led]))
             if free := [run for run in going if run not in led]:
                 self._advance(free, step, None)
-            for run in going if step + 1 == max(self.settle, 1) else ():
+            for run in going if compared and step + 1 == max(self.settle, 1) else ():
                 run.state_after = game_state(self.player.env_of(run.episode))
         for run in runs:
             self.player.stop(run.episode)
@@ -260,20 +267,23 @@ class _Stage:
         given = {"obs": tick.inputs.obs, "state": tick.inputs.state}
         self._trees = {name: skeleton(name, x) for name, x in given.items() if x is not None}
         small = [name for name in columns if name.startswith(("actions", "rewards", "concepts/"))]
+        later = {name: columns[name].float().numpy() for name in small}
         for row, run in enumerate(runs):
-            run.first = run.first or tree.take(columns, [row])
-            run.later.append({name: columns[name][row] for name in small})
+            run.first = run.first or {name: x[row : row + 1].clone() for name, x in columns.items()}
+            run.later.append((later, row))
 
     def gather(self, runs: Sequence[_Run]) -> Branch:
         def over_time(name: str) -> Tensor:
-            rows = [torch.stack([step[name] for step in run.later]).float() for run in runs]
-            rows.append(rows[0].new_zeros(self.steps, *rows[0].shape[1:]))
-            return pad_sequence(rows, batch_first=True, padding_value=torch.nan)[:-1]
+            rows = [[step[name][row] for step, row in run.later] for run in runs]
+            padded = np.full((len(runs), self.steps, *rows[0][0].shape), np.nan, np.float32)
+            for steps, values in zip(padded, rows, strict=True):
+                steps[: len(values)] = values
+            return torch.from_numpy(padded)
 
         columns = tree.concatenate([run.first for run in runs])
         first = Rollout(columns, self._trees, self.keep.settings(), self.player.agent)
         frames = zip(*(run.frames for run in runs), strict=True)
-        later = {name.removeprefix("concepts/"): over_time(name) for name in runs[0].later[0]}
+        later = {name.removeprefix("concepts/"): over_time(name) for name in runs[0].later[0][0]}
         actions, rewards = later.pop("actions"), later.pop("rewards")
         return Branch(
             first, union(map(stacked, map(list, frames))), actions, rewards, Concepts(later)

@@ -50,6 +50,13 @@ class Change:
         if before is not None and game_state(env) == before:
             raise UnchangedError(self.name)
 
+    def repeat(self, env: Env, rng: np.random.Generator) -> None:
+        """Make it in a state, and with luck, with which it is known to change something."""
+        if is_atari(env):  # That also keeps it from being paid as a reward.
+            self(env, rng)
+        else:
+            self._write(env.unwrapped, rng)
+
     def __add__(self, other: "Change") -> "Change":
         def both(game: Any, rng: np.random.Generator) -> None:
             # An emulator is put back by `write_checked`.

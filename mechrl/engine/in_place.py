@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mechrl.engine.graph import Graph, Node, Ref
 
@@ -21,6 +22,10 @@ IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "masked_fill": Tensor.masked_fill_,
     "gelu": torch.ops.aten.gelu_,
     "relu": lambda x, **_: x.relu_(),
+    "leaky_relu": lambda *args, **kwargs: functional.leaky_relu(
+        *args, **kwargs | {"inplace": True}
+    ),
+    "elu": lambda *args, **kwargs: functional.elu(*args, **kwargs | {"inplace": True}),
 }
 LAYERS = {"conv2d", "linear"}
 MAKE_NEW_TENSORS = {*IN_PLACE, *LAYERS, "matmul", "softmax"}

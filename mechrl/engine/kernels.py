@@ -115,6 +115,39 @@ def conv2d(input: Float[Tensor, "batch channel y x"], *args: Any, **kwargs: Any)
     return functional.conv2d(input, *args, **kwargs)
 
 
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """`F.max_pool2d` as maxima of shifted slices. torch's own always finds the indices too."""
+    windows = list(zip(pair(kernel_size), pair(stride or kernel_size), pair(padding), strict=True))
+    is_last = input.ndim == 4 and input.shape[1] > FEW_CHANNELS and input.stride(1) == 1
+    is_plain = pair(dilation) == (1, 1) and not ceil_mode and not return_indices
+    is_centred = all(size > max(2 * pad, 1) for size, _, pad in windows)
+    if not (is_last and is_plain and is_centred and input.is_cpu) or torch.is_grad_enabled():
+        options = stride, padding, dilation, ceil_mode, return_indices
+        return functional.max_pool2d(input, kernel_size, *options)
+    return _max_down(_max_down(input, *windows[0]).mT, *windows[1]).mT
+
+
+def _max_down(maps: Tensor, size: int, step: int, pad: int) -> Tensor:
+    count = (maps.shape[2] + 2 * pad - size) // step + 1
+    shifts = [shift for shift in range(-pad, size - pad) if shift]
+    most = maps[:, :, ::step][:, :, :count]
+    most = most.clone() if pad else most.maximum(maps[:, :, shifts.pop() :: step][:, :, :count])
+    for shift in shifts:
+        first = max(-(shift // step), 0)
+        other = maps[:, :, first * step + shift :: step][:, :, : max(count - first, 0)]
+        inside = most[:, :, first : first + other.shape[2]]
+        torch.maximum(inside, other, out=inside)
+    return most
+
+
 def view(tensor: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
     """`view` that also takes a channels-last map."""
     if kwargs or isinstance(shape[0], torch.dtype):
@@ -144,6 +177,7 @@ def _has_onednn() -> bool:
 FASTER: dict[Any, Callable[..., Tensor]] = {
     functional.linear: linear,
     functional.conv2d: conv2d,
+    functional.max_pool2d: max_pool2d,
     Tensor.clone: lambda tensor, **_: tensor,  # No node of a graph changes its arguments.
     Tensor.view: view,
     Tensor.view_as: Tensor.reshape_as,

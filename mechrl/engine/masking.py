@@ -47,8 +47,8 @@ class Canvas:
 @torch.no_grad()
 def masked_effects(
     variants: Variants, canvas: Canvas, masks: Masks
-) -> Float[Tensor, "batch mask *score"]:
-    """The change in the target when each mask blends each row with its fill."""
+) -> tuple[Float[Tensor, "batch *score"], Float[Tensor, "batch mask *score"]]:
+    """The target, and its change when each mask blends each row with its fill."""
     agent, batch, boxes = variants.agent, len(variants.inputs), masks.boxes
     leaf = tree.named_leaves("obs", variants.inputs.obs)[canvas.site]
     area = canvas.upright(leaf[:1]).shape[1:3].numel()
@@ -64,12 +64,13 @@ def masked_effects(
     # Equal blocks, so that the last is not left with few rows.
     size = -(-batch // -(-batch // most))
     blocks = (slice(start, min(start + size, batch)) for start in range(0, batch, size))
-    effects = torch.cat([_Sheet(variants, canvas, masks, rows).effects(room) for rows in blocks])
+    found = [_Sheet(variants, canvas, masks, rows).effects(room) for rows in blocks]
+    before, effects = tree.concatenate(found)
     if not effects.isfinite().all():
         raise DivergedError(
             f"The target is NaN or infinite, with or without a mask on {canvas.site}."
         )
-    return effects
+    return before, effects
 
 
 class _Sheet:
@@ -92,7 +93,9 @@ class _Sheet:
         graph = self.block.graph if is_plain else None
         self.on_graph = self.block.on_graph([graph.sites[canvas.site]]) if graph else None
 
-    def effects(self, room: Callable[[int], int]) -> Float[Tensor, "row mask *score"]:
+    def effects(
+        self, room: Callable[[int], int]
+    ) -> tuple[Tensor, Float[Tensor, "row mask *score"]]:
         boxes, matters, before = self.masks.boxes, self._matters(), self.block.before[: self.count]
         after = before.expand(len(boxes), *before.shape).clone()
         wanted = matters.any(0).nonzero().flatten().cpu()
@@ -106,7 +109,7 @@ class _Sheet:
             scores = self.block.measure(self._run(group, self.count), rows)
             after[group] = scores.unflatten(0, (len(group), -1))
         effects = (after - before).transpose(0, 1)
-        return effects * matters.view(*matters.shape, *[1] * (before.ndim - 1))
+        return before, effects * matters.view(*matters.shape, *[1] * (before.ndim - 1))
 
     def _matters(self) -> Bool[Tensor, "row mask"]:
         """Whether anything in a mask's box differs from the fill."""

@@ -6,7 +6,7 @@ stage that masks the pixel, and the stages are summed up.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from mechrl.engine.variants import VARIANTS_CHECKED, Block, Variants, agree
 
 # All stages of a few rows are held at once.
 USUAL_ENTRIES, MOST_ENTRIES = 2_000_000, 25_000_000
+# Spreading a pixel costs about as much as convolving this many channels of it.
+FEWEST_PLANES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +49,14 @@ def nested_targets(
     variants: Variants, canvas: Canvas, masks: Nested
 ) -> tuple[Float[Tensor, " batch"], Float[Tensor, "batch mask"]]:
     """The target without a mask, and under each."""
-    blocks = [(block.before, _by_stages(block, canvas, masks)) for block in variants.blocks()]
-    before = torch.cat([before for before, _ in blocks])
-    found = [after for _, after in blocks if after is not None and after.isfinite().all()]
-    if len(found) == len(blocks):
-        return before, torch.cat(found)
-    return before, before[:, None] + masked_effects(variants, canvas, masks)
+    first = canvas.upright(tree.named_leaves("obs", variants.inputs.obs)[canvas.site][:1])
+    if masks.count * first[0, 0, 0].numel() >= FEWEST_PLANES:
+        blocks = ((block.before, _by_stages(block, canvas, masks)) for block in variants.blocks())
+        found = list(takewhile(lambda x: x[1] is not None and x[1].isfinite().all(), blocks))
+        if sum(len(before) for before, _ in found) == len(variants.inputs):
+            return tree.concatenate(found)
+    before, effects = masked_effects(variants, canvas, masks)
+    return before, before[:, None] + effects
 
 
 def _by_stages(block: Block, canvas: Canvas, masks: Nested) -> Float[Tensor, "row mask"] | None:

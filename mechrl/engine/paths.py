@@ -1,4 +1,4 @@
-"""Integrating a gradient along the straight path from a baseline to a point."""
+"""The mean of a gradient: along the straight path to a point, or under noise around it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
@@ -42,10 +42,26 @@ def mean_gradient(fn: PointFunction, start: Tree, end: Tree, steps: int, at_once
     def points(rows: slice, samples: slice) -> Tree:
         return tree.map_leaves(partial(between, rows, samples), start, end)
 
-    return gradient_over_samples(fn, points, end, steps, at_once)
+    return _over_samples(fn, points, end, steps, at_once)
 
 
-def gradient_over_samples(
+def noisy_gradient(
+    fn: PointFunction, centre: Tree, spread: Tree, draws: Tree, at_once: int
+) -> Tree:
+    """Each row's mean gradient at `centre + spread * draw`. All rows meet the same draws."""
+
+    def points(rows: slice, samples: slice) -> Tree:
+        return tree.map_leaves(
+            lambda x, size, noise: torch.addcmul(x[rows, None], size[rows, None], noise[samples]),
+            centre,
+            spread,
+            draws,
+        )
+
+    return _over_samples(fn, points, centre, tree.row_count(draws), at_once)
+
+
+def _over_samples(
     fn: PointFunction, points: Callable[[slice, slice], Tree], like: Tree, count: int, at_once: int
 ) -> Tree:
     """Each row's mean gradient over `count` points. `points(rows, samples)` has those two axes."""
@@ -91,8 +107,7 @@ def mean_gradient_on_graph(
     A straight path is still straight after them. `fn` gives the same target through the hooks,
     which check the graph and take over where it is missing or wrong. Its rows are the batch's.
     """
-    rows = block.variants.edit_context.rows[block.rows]
-    plain = partial(mean_gradient, lambda points, within: fn(points, rows[within]))
+    plain = partial(mean_gradient, _within(block, fn))
     if block.graph is not None:
         fast = _Split(block, block.graph, list(end), steps)
         sample, few = tree.take((start, end), slice(2)), 3 if fast.rectified else 1
@@ -101,10 +116,32 @@ def mean_gradient_on_graph(
     return plain(start, end, steps, at_once)
 
 
+def noisy_gradient_on_graph(
+    block: Block, fn: PointFunction, centre: BySite, spread: BySite, draws: BySite, at_once: int
+) -> BySite:
+    """`noisy_gradient` likewise. The first linear layers run once for each row and for each draw.
+
+    That takes one site, whose `spread` is one number for each row or else the same for all rows.
+    """
+    plain = partial(noisy_gradient, _within(block, fn))
+    size, *others = spread.values()
+    if block.graph is not None and not others and (size[0].numel() == 1 or not size.stride(0)):
+        fast, sample = _Split(block, block.graph, list(centre)), (centre, spread, draws)
+        few = (*tree.take(sample, slice(2)), at_once)
+        if fast.suits_noise and _close(fast.noisy_gradient(*few), plain(*few)):
+            return fast.noisy_gradient(*sample, at_once)
+    return plain(centre, spread, draws, at_once)
+
+
+def _within(block: Block, fn: PointFunction) -> PointFunction:
+    rows = block.variants.edit_context.rows[block.rows]
+    return lambda points, within: fn(points, rows[within])
+
+
 class _Split:
     """A block's graph, cut where it stops being linear in some sites."""
 
-    def __init__(self, block: Block, graph: Graph, sites: Collection[str], steps: int) -> None:
+    def __init__(self, block: Block, graph: Graph, sites: Collection[str], steps: int = 0) -> None:
         self.block, self.graph = block, graph
         inputs = [*tree.named_leaves("obs", block.inputs.obs)]
         inputs += tree.named_leaves("state", block.inputs.state)
@@ -159,8 +196,26 @@ class _Split:
         if is_shared:
             first = [x[:1].expand_as(like) for x, like in zip(first, last, strict=True)]
         integrate = self._through_kinks if self.rectified else partial(mean_gradient, self._target)
-        found = pull_back(integrate(first, last, steps, int(at_once * self.gain)))
-        return {name: torch.zeros_like(end[name]) if x is None else x for name, x in found.items()}
+        return _or_zeros(pull_back(integrate(first, last, steps, int(at_once * self.gain))), end)
+
+    @property
+    def suits_noise(self) -> bool:
+        return bool(self.cut) and not self.fixed
+
+    def noisy_gradient(self, centre: BySite, spread: BySite, draws: BySite, at_once: int) -> BySite:
+        ((site, size),), (middle, pull_back) = (
+            spread.items(),
+            values_and_pullback(self._at_cut, centre),
+        )
+        by_row, by_entry = (
+            (size, 1) if size[0].numel() == 1 else (size.new_ones(len(size)), size[0])
+        )
+        with torch.no_grad():
+            noise = torch.cat([torch.zeros_like(draws[site][:1]), draws[site] * by_entry])
+            moves = [x[1:] - x[:1] for x in self._at_cut({site: noise})]
+        sizes = [by_row.view(-1, *[1] * (x.ndim - 1)) for x in middle]
+        found = noisy_gradient(self._target, middle, sizes, moves, int(at_once * self.gain))
+        return _or_zeros(pull_back(found), centre)
 
     def _through_kinks(
         self, first: list[Tensor], last: list[Tensor], steps: int, at_once: int
@@ -196,6 +251,10 @@ class _Split:
         if len(rows) == 1:  # A graph is never run on one row.
             return self._target([x.expand(2, *x.shape[1:]) for x in at_cut], rows.repeat(2))[:1]
         return self.block.measure(self.rest(at_cut, rows), rows)
+
+
+def _or_zeros(found: Mapping[str, Tensor | None], like: BySite) -> BySite:
+    return {name: torch.zeros_like(like[name]) if x is None else x for name, x in found.items()}
 
 
 def _widest(graph: Graph, nodes: Collection[int]) -> int:

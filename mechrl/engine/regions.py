@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from mechrl.engine.fusion import LinearOfMap
 from mechrl.engine.graph import Node, Ref, bind
-from mechrl.engine.kernels import Convolution, conv2d, pair
+from mechrl.engine.kernels import Convolution, conv2d, max_pool2d, pair
 from mechrl.engine.sparse import COPIES, ELEMENTWISE, RESHAPES
 
 # A slice, with both of its ends, for each axis of a row.
@@ -199,8 +199,9 @@ def _through_max_pool2d(
         for wanted, there in zip(inputs[:0:-1], inside[:0:-1], strict=True)
         for margin in (there.start - wanted.start, wanted.stop - there.stop)
     ]
-    padded = functional.pad(change.values_in(inside), margins, value=-torch.inf)
-    return Region.holding(base, outputs, functional.max_pool2d(padded, kernel_size, stride))
+    values = change.values_in(inside)
+    padded = functional.pad(values, margins, value=-torch.inf) if any(margins) else values
+    return Region.holding(base, outputs, max_pool2d(padded, kernel_size, stride))
 
 
 def _through_permute(change: Region, base: Tensor, *order: Any, dims: Any = None) -> Region | None:

@@ -10,33 +10,34 @@ from torch import Tensor
 
 from mechrl.core import targets, tree
 from mechrl.core.errors import NotApplicableError
-from mechrl.core.network import Network
+from mechrl.core.inputs import Inputs
 from mechrl.engine.gradients import value_and_gradient
 from mechrl.saliency.question import Question, as_float
 
 ROWS_TRIED = 4
 
-_CONTINUOUS: WeakKeyDictionary[Network, list[str]] = WeakKeyDictionary()
-_TAKES_FRACTIONS: WeakKeyDictionary[Network, dict[str, bool]] = WeakKeyDictionary()
+# By a network's example, which its copies with other weights share.
+_CONTINUOUS: WeakKeyDictionary[Inputs, list[str]] = WeakKeyDictionary()
+_TAKES_FRACTIONS: WeakKeyDictionary[Inputs, dict[str, bool]] = WeakKeyDictionary()
 
 
 def continuous_parts(question: Question, remedy: str) -> list[str]:
     """The names of the leaves of the observation and the state that the agent reads as quantities."""
-    network = question.agent.network
-    if network not in _CONTINUOUS:
+    example = question.agent.network.example
+    if example not in _CONTINUOUS:
         plain = _some_rows(question)
-        _CONTINUOUS[network] = [name for name in plain.leaves if _is_continuous(plain, name)]
-    if not any(name.startswith("obs") for name in _CONTINUOUS[network]):
+        _CONTINUOUS[example] = [name for name in plain.leaves if _is_continuous(plain, name)]
+    if not any(name.startswith("obs") for name in _CONTINUOUS[example]):
         raise NotApplicableError(
             "No gradient reaches this agent's observation: it is read as codes, as by an embedding, "
             f"or under no_grad. {remedy}"
         )
-    return _CONTINUOUS[network]
+    return _CONTINUOUS[example]
 
 
 def takes_fractions(question: Question, name: str) -> bool:
     """Whether values in between mean something to the agent, with or without a gradient."""
-    known = _TAKES_FRACTIONS.setdefault(question.agent.network, {})
+    known = _TAKES_FRACTIONS.setdefault(question.agent.network.example, {})
     if name not in known:
         verdict = _takes_fractions(_some_rows(question), name)
         if verdict is None:

@@ -13,7 +13,7 @@ from mechrl.core.errors import NotApplicableError, require_memory, require_posit
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
 from mechrl.engine.gradients import require_no_effect, value_and_gradient
-from mechrl.engine.paths import gradient_over_samples, mean_gradient_on_graph
+from mechrl.engine.paths import mean_gradient_on_graph, noisy_gradient_on_graph
 from mechrl.engine.variants import Block
 from mechrl.saliency.continuous import continuous_parts
 from mechrl.saliency.masking import Masker
@@ -134,6 +134,7 @@ def _is_off(found: Points, explained: Tensor, value: Tensor) -> Tensor:
     return (flat.sum(1) - explained).abs() > SUM_TOLERANCE * size + ROUNDING * value.abs()
 
 
+@torch.inference_mode(False)
 def smoothgrad(
     agent: Agent,
     obs: Any,
@@ -165,13 +166,13 @@ def smoothgrad(
         draws[name] = torch.randn(samples, *values.shape[1:], generator=generator).to(values)
         spreads[name] = noise * _range(values) if std is None else question.like(name, std, "std")
 
-    def noisy(rows: slice, drawn: slice) -> Points:
-        return {
-            name: torch.addcmul(x[rows, None], spreads[name][rows, None], draws[name][drawn])
-            for name, x in real.items()
-        }
+    def smoothed(block: Block) -> tuple[Points, Tensor]:
+        own = tree.take((real, spreads), block.rows)
+        found = noisy_gradient_on_graph(block, question.at, *own, draws, question.at_once)
+        return found, block.before
 
-    found = gradient_over_samples(question.at, noisy, real, samples, question.at_once)
+    variants = question.variants([name for name in real if name not in question.leaves])
+    found, question.value = _joined(list(map(smoothed, variants.blocks())))
     _require_connected(question, real, found)
     amount = {"noise": noise} if std is None else {"std": described(std)}
     return question.result(

@@ -88,7 +88,10 @@ class Masker:
         variants = self.question.variants([self.name], targets[0])
         measures = list(map(checked, targets))
         variants.measure = lambda *seen: torch.stack([each(*seen) for each in measures], dim=1)
-        return masked_effects(variants, self.canvas, masks)
+        before, effects = masked_effects(variants, self.canvas, masks)
+        if targets[0] is self.question.target:  # That spares the result a pass.
+            self.question.value = before[:, 0]
+        return effects
 
     def like_obs(self, maps: Float[Tensor, "batch y x"]) -> Float[Tensor, "batch *obs"]:
         return spread(maps.cpu(), self.leaf.shape[1:], self.axes)

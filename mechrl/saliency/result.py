@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -128,7 +129,9 @@ class Saliency(Result):
         how = self.settings.get("channels", "sum")
         if planes.shape[1] == 1 or how == "same":
             return planes[:, 0]
-        return planes.norm(dim=1) if how == "length" else planes.sum(1)
+        # Plane by plane, since a reduction over a few channels that lie last is ten times slower.
+        total = reduce(torch.add, (planes.square() if how == "length" else planes).unbind(1))
+        return total.sqrt() if how == "length" else total
 
     def limits(self, part: str | None = None) -> Float[Tensor, " batch"]:
         """The size that gets the full colour in each row's overlay: one number for each episode."""

@@ -1,13 +1,13 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 import mechrl
 from mechrl import targets
-from mechrl.engine import masking, regions, variants
+from mechrl.engine import kernels, masking, regions, variants
 from mechrl.engine.masking import Canvas, masked_effects
 from mechrl.engine.masks import Drawn
 from mechrl.engine.variants import Variants
@@ -50,7 +50,7 @@ def by_hand(agent, inputs, masks, fill, like_obs):
 
 def by_engine(agent, inputs, masks, fill, axes):
     run = Variants(agent, agent.inputs(inputs), targets.value, ["obs"])
-    return masked_effects(run, Canvas("obs", axes, fill.__getitem__), Drawn(masks))
+    return masked_effects(run, Canvas("obs", axes, fill.__getitem__), Drawn(masks))[1]
 
 
 @pytest.fixture
@@ -124,6 +124,22 @@ def test_any_kernel_stride_and_padding(kernel, stride, padding, pool, rows):
 
     expected = by_hand(agent, mechrl.Inputs(obs), masks, fill, lambda mask: mask[:, None])
     torch.testing.assert_close(found, expected)
+
+
+@given(
+    kernel=st.tuples(st.integers(1, 5), st.integers(2, 5)),
+    stride=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    padding=st.integers(0, 2),
+    height=st.integers(5, 9),
+)
+@settings(max_examples=80)
+def test_the_faster_pooling_is_torchs(kernel, stride, padding, height):
+    maps = noise(2, 6, height, 7).contiguous(memory_format=torch.channels_last)
+    options, before = (kernel, stride, min(padding, min(kernel) // 2)), maps.clone()
+
+    with torch.no_grad():
+        assert torch.equal(kernels.max_pool2d(maps, *options), F.max_pool2d(before, *options))
+    assert torch.equal(maps, before)
 
 
 @pytest.mark.parametrize("site", ["obs", "conv2"])

@@ -17,7 +17,7 @@ from mechrl.saliency.faithfulness.blinkers import masked_play
 from mechrl.saliency.faithfulness.curves import deletion, insertion
 from mechrl.saliency.faithfulness.pointing import pointing_game
 from mechrl.saliency.faithfulness.ranking import benchmark
-from mechrl.saliency.faithfulness.sanity import rank_correlation, sanity_check
+from mechrl.saliency.faithfulness.sanity import RankCorrelation, sanity_check
 from tests.support.lamps import lamp_agent
 from tests.support.planted import pointer_agent
 
@@ -83,6 +83,7 @@ def convolutional(kind, last=False):
 def test_curves_equal_a_plain_loop(kind, last, monkeypatch):
     (net, obs), maps, slow = convolutional(kind, last), torch.randn(7, 11, 14), []
     plain = nested.masked_effects
+    monkeypatch.setattr(nested, "FEWEST_PLANES", 0)
     monkeypatch.setattr(nested, "masked_effects", lambda *x: slow.append(1) or plain(*x))
     agent, chosen = mechrl.wrap(net, obs), net(obs).argmax(1, keepdim=True)
     rank = (
@@ -117,7 +118,7 @@ def test_the_pointing_game_is_as_worked_out():
 def test_rank_correlation_is_spearmans_on_sizes():
     first, second = torch.randn(2, 3, 6, 6).round(decimals=1)
     first[:, 0] = second[:, 0] = 0
-    for one, other, found in zip(first, second, rank_correlation(first, second), strict=True):
+    for one, other, found in zip(first, second, RankCorrelation(first)(second), strict=True):
         used = (one != 0) | (other != 0)
         assert found == pytest.approx(spearmanr(one[used].abs(), other[used].abs())[0], abs=1e-6)
 

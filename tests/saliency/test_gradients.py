@@ -63,6 +63,18 @@ def test_smoothgrad_agrees_with_captum_on_the_same_noise():
     assert_agrees(found.values, peer.attribute(obs, nt_samples=8, stdevs=0.4, abs=False))
 
 
+@pytest.mark.parametrize("options", [{"noise": 0.2}, {"std": noise(2, 16, 16).abs()}])
+def test_smoothgrad_of_several_rows_takes_a_shortcut_to_the_same_maps(options, hooked_points):
+    net = NETWORKS["cnn"]()
+    agent, obs = agent_of(net), observations(net, 3)
+
+    found = smoothgrad(agent, obs, samples=9, **options).values
+
+    assert sum(hooked_points) < 9
+    alone = [smoothgrad(agent, row, samples=9, **options).values for row in obs.split(1)]
+    assert_agrees(found, torch.cat(alone))
+
+
 def test_smoothgrad_of_a_kink_is_the_normal_distribution_at_the_rows_own_scale():
     agent = picture_agent(lambda x: x[:, 0, 0, 0].relu())
     obs = torch.zeros(2, 1, 32, 32)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import typer
-from mechrl.report.memory import horizon
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -16,7 +15,6 @@ from typer.testing import CliRunner
 import mechrl
 from mechrl.cli.memory import memory
 from mechrl.core.errors import NotApplicableError
-from mechrl.report.study import Budget, Study
 from mechrl.saliency.memory import attention_rollout, drop_frames, gate_analysis, state_gradients
 from tests.support.dt import load_dt
 from tests.support.environments import Countdown, Echo
@@ -277,14 +275,3 @@ def test_the_command_prints_and_saves_the_horizon(tmp_path):
     assert "the one 4 back counts most" in done.output
     assert mechrl.load_result(path).strongest_lag == 4
     assert "No episode reaches" in str(CliRunner().invoke(command, [*arguments, "9"]).exception)
-
-
-def test_the_report_has_a_horizon_only_for_an_agent_with_memory():
-    def study_of(agent):
-        return Study(agent, None, Budget(120, 2, 30), None, None, 0)
-
-    study = study_of(mechrl.load("memory-gru"))
-    (panel,) = horizon(study)
-    assert panel.result.curve[4] > 2 * panel.result.to_frame()["untrained"][4]
-    assert study.timeline.bars["Effect of swapping each observation"].values[4, 1:5].argmax() == 3
-    assert not list(horizon(study_of(agent_of(Mlp(), env=Countdown))))

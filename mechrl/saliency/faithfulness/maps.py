@@ -30,14 +30,23 @@ Maps: TypeAlias = Float[Tensor, "batch y x"]
 
 def edges(agent: Agent, obs: Any, *, state: Tree = None) -> Saliency:
     """A control that ignores the agent: a Sobel edge detector, or a vector's entries by size."""
-    masker = Masker(Question(agent, obs, state, _nothing))
-    planes = as_planes(as_float(masker.leaf), masker.axes).cpu()
-    if masker.axes is None:
-        return masker.result("edges", planes[:, 0].abs())
-    sobel = torch.outer(torch.tensor([1.0, 2, 1]), torch.tensor([-1.0, 0, 1])).to(planes)
-    padded = functional.pad(planes.flatten(0, 1)[:, None], [1] * 4, mode="replicate")
-    slopes = functional.conv2d(padded, torch.stack([sobel, sobel.T])[:, None])
-    return masker.result("edges", slopes.square().view(len(planes), -1, *masker.size).sum(1).sqrt())
+    masker = Masker(Question(agent, obs, state, targets.chosen_action))
+    masker.question.value = torch.zeros(len(masker.leaf))
+    planes = as_planes(as_float(masker.leaf), masker.axes)
+    maps = (
+        planes[:, 0].abs() if masker.axes is None else torch.cat([*map(_sobel, planes.split(16))])
+    )
+    return masker.result("edges", maps, target="nothing", baseline=None)
+
+
+def _sobel(planes: Float[Tensor, "batch plane y x"]) -> Maps:
+    padded = functional.pad(planes, [1] * 4, mode="replicate")
+
+    def slope_down(x: Tensor) -> Tensor:
+        rise = x[:, :, 2:] - x[:, :, :-2]
+        return (rise[..., 2:] + rise[..., :-2]).add_(rise[..., 1:-1], alpha=2).square_()
+
+    return slope_down(padded).add_(slope_down(padded.mT).mT).sum(1).sqrt()
 
 
 def method_name(method: Method) -> str:
@@ -144,7 +153,3 @@ def by_episode(values: Float[Tensor, " batch"], episode: Int[Tensor, " batch"]) 
 
 def with_interval(name: str, estimate: Estimate) -> dict[str, float]:
     return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
-
-
-def _nothing(output: Any, context: Any) -> Tensor:
-    return torch.zeros_like(targets.chosen_action(output, context))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechrl.core.agent import Agent
@@ -95,6 +95,7 @@ def sanity_check(
         boxes = object_boxes(obs)
     maps_for = _same_noise()(lambda each: maps_of(run_method(method, each, inputs, boxes)))
     real, layers = maps_for(agent), _layers_from_the_output(agent)
+    likeness = RankCorrelation(real)
     stages = range(1 if cascade else len(layers), len(layers) + 1)
     draws = DRAWS_FOR_FEW if real[0].numel() <= FEW_LOCATIONS else 1
     own, total = agent.network.step.copy_of_weights(), torch.zeros(len(real), len(stages))
@@ -103,7 +104,7 @@ def sanity_check(
         for column, stage in enumerate(stages):
             drawn = {name: x for name, x in fresh.items() if _owner(name) in layers[:stage]}
             maps = maps_for(agent.with_weights({**own, **drawn}))
-            total[:, column] += rank_correlation(real, maps)
+            total[:, column] += likeness(maps)
     settings = {"agent": agent.name, "method": method_name(method), "seed": seed, "draws": draws}
     names = [layers[stage - 1] or "the network" for stage in stages]
     return Sanity(names, total / draws, episodes_of(obs, len(real)), settings=settings)
@@ -121,18 +122,37 @@ def _same_noise() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def rank_correlation(first: Maps, second: Maps) -> Float[Tensor, " batch"]:
+class RankCorrelation:
     """Spearman's, between sizes. It leaves out what is zero in both, as a blank background may be."""
-    from scipy.stats import rankdata
 
-    sizes = torch.stack([first, second]).flatten(2).abs().double()
-    used = sizes.any(0)
-    ranks = torch.from_numpy(rankdata(sizes.where(used, -1).numpy(), axis=2)).where(used, torch.nan)
-    one, other = (ranks - ranks.nanmean(2, keepdim=True)).nan_to_num()
-    correlation = (one * other).sum(1) / (one.norm(dim=1) * other.norm(dim=1))
-    # Flat maps have no correlation. They are alike if they cover the same locations.
-    alike = ((sizes[0] > 0) == (sizes[1] > 0)).all(1) & (one == other).all(1)
-    return correlation.where(correlation.isfinite(), alike.double()).float()
+    def __init__(self, first: Maps) -> None:
+        self._first = _ranks(first)
+
+    def __call__(self, second: Maps) -> Float[Tensor, " batch"]:
+        ranks, is_zero = map(torch.stack, zip(self._first, _ranks(second), strict=True))
+        used = ~(is_zero[0] & is_zero[1])
+        # Without the unused, all ranks fall alike, but for those of the zeros that were tied with them.
+        ranks = (ranks + is_zero * (~used).sum(1, keepdim=True) / 2) * used
+        mean = ranks.sum(2, keepdim=True) / used.sum(1, keepdim=True).clamp(min=1)
+        one, other = (ranks - mean) * used
+        correlation = (one * other).sum(1) / (one.norm(dim=1) * other.norm(dim=1))
+        # Flat maps have no correlation. They are alike if they cover the same locations.
+        alike = (is_zero[0] == is_zero[1]).all(1) & (one == other).all(1)
+        return correlation.where(correlation.isfinite(), alike.double()).float()
+
+
+def _ranks(maps: Maps) -> tuple[Float[Tensor, "batch location"], Bool[Tensor, "batch location"]]:
+    """Each size's rank, with ties at their mean, and whether it is zero.
+
+    SciPy's `rankdata` takes a stable sort, which is several times slower.
+    """
+    sizes = maps.flatten(1).abs()
+    order = torch.from_numpy(sizes.numpy().argsort())
+    ranks = torch.empty(sizes.shape, dtype=torch.double)
+    for row, places, ordered in zip(ranks, order, sizes.gather(1, order), strict=True):
+        _, tie, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+        row.scatter_(0, places, (counts.cumsum(0) - counts.double() / 2).take(tie))
+    return ranks, sizes == 0
 
 
 def _layers_from_the_output(agent: Agent) -> list[str]:
