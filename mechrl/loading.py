@@ -46,7 +46,7 @@ def load(
     `wrap`.
     """
     if device is not None:
-        _require_device(device)
+        require_device(device)
     agent = _load(source, module, options)
     agent.module.to(device)
     return agent
@@ -64,7 +64,7 @@ def _load(source: PathLike, module: nn.Module | None, options: dict[str, Any]) -
     return wrap(module, **options)
 
 
-def _require_device(device: str | torch.device) -> None:
+def require_device(device: str | torch.device) -> None:
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.

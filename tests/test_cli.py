@@ -1,4 +1,4 @@
-import json
+import html
 import re
 import subprocess
 import sys
@@ -8,8 +8,9 @@ import pytest
 
 import mechrl
 from mechrl import cli
+from tests.report.support import run_code, timeline_data
 
-QUICK = ["--steps", "1000", "--episodes", "3", "--max-steps", "100"]
+QUICK = ["--steps", "240", "--episodes", "2", "--max-steps", "30"]
 NOT_TEXT = r"base64,[\w+/=]+|(?s:<script>.*?</script>)"
 SCRIPT = """
 import torch, mechrl
@@ -40,22 +41,14 @@ def run(monkeypatch, tmp_path):
     return run
 
 
-def timeline_data(page):
-    return json.loads(re.search(r'id="timeline-data".*?>(.*?)</script>', page)[1])
-
-
 def assert_is_a_whole_offline_report(page):
     headings = re.findall(r"<h2.*?>(.*?)</h2>", page)
-    assert headings[0] == "Findings"
-    assert {
-        "What the agent represents",
-        "Which channels drive its actions",
-        "What steering does",
-    } <= {*headings}
-    assert page.count("<svg") == 6
+    assert headings[:2] == ["Findings", "The agent at play"]
+    in_order = ["What it represents", "Its circuit", "What steering does", "Its features"]
+    assert [heading for heading in headings if heading in in_order] == in_order
     timeline = timeline_data(page)
-    assert len(timeline["views"]) == 3
-    assert len(timeline["always"]["pictures"][0][1]) == timeline["steps"] > 5
+    assert timeline["views"]
+    assert len(timeline["always"]["films"][0][1]) == len(timeline["rows"]) > 5
     assert page.count("data:image/gif") == 1
     assert not re.search(
         r"""(src|href)=["']?(?!data:|#)[^"']|\bnan\b""", re.sub(NOT_TEXT, "", page)
@@ -81,26 +74,15 @@ def test_report_on_each_stable_baselines3_agent(run, agents, name):
 
 def test_report_on_pong_says_that_its_episodes_are_shortened(run):
     assert (
-        run("report", "pong", "--steps", 300, "--episodes", 2, "--max-steps", 60, "-o", "p.html")
+        run("report", "pong", "--steps", 200, "--episodes", 2, "--max-steps", 40, "-o", "p.html")
         == 0
     )
     page = Path("p.html").read_text()
     assert_is_a_whole_offline_report(page)
-    assert "each is cut at 60 steps" in page
+    assert "each is cut at 40 steps" in page
     assert "ball_y" in page
-
-
-def test_the_full_report_adds_the_slow_analyses(run, agents):
-    checkpoint = agents / "sb3-ppo-Pendulum-v1" / "Pendulum-v1.zip"
-    assert run("report", checkpoint, "--env", "Pendulum-v1", "--full", *QUICK) == 0
-    headings = " ".join(re.findall(r"<h2.*?>(.*?)</h2>", Path("report.html").read_text()))
-    for title in (
-        "Whether it uses",
-        "Where the decision forms",
-        "A map of its states",
-        "Its circuit",
-    ):
-        assert title in headings
+    assert "RIGHTFIRE" in dict(timeline_data(page)["always"]["bars"])["Probabilities"]["names"]
+    assert "Playing through the autoencoder; Shapley values:" in page
 
 
 @pytest.mark.parametrize(
@@ -115,13 +97,27 @@ def test_patch_prints_and_saves_what_the_library_gives(run, capsys, options):
     assert re.search(rf"{site} +{effects.top(site)[0]} ", capsys.readouterr().out)
 
 
-def test_report_from_factories_names_what_does_not_apply_and_escapes_names(run):
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "report mine.py:make_agent --env mine.py:make_env --steps 100 --episodes 2",
+        "report speaker-listener --teammate listener_0 --device cpu --steps 60 --max-steps 6",
+        "sae memory-gru --steps 60 --samples 500 --episodes 2 --max-steps 8 --cards 2 -o report.html",
+    ],
+)
+def test_the_code_on_a_page_runs_by_itself_and_prints_the_pages_numbers(run, arguments):
     Path("mine.py").write_text(SCRIPT)
-    assert run("report", "mine.py:make_agent", "--env", "mine.py:make_env") == 0
+    assert run(*arguments.split()) == 0
     page = Path("report.html").read_text()
-    assert "Countdown does not render pictures" in page
-    assert "&lt;/title&gt;&lt;b&gt;mine" in page
-    assert "<b>mine" not in page
+    first = page.partition('id="findings"')[2].partition("</li>")[0]
+    printed = run_code(html.unescape(re.search("(?s)<pre>(.*?)</pre>", first)[1]))
+    shown = re.findall(r'class="value">(.*?)<', first)
+    assert len(shown) > 1
+    assert [float(x) for x in shown] == pytest.approx(
+        [x[0] for _, x in printed], rel=0.01, abs=0.06
+    )
+    assert f"mechrl {arguments}" in page
+    assert ("Countdown does not render pictures" in page) == ("mine.py" in arguments)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +131,11 @@ def test_report_from_factories_names_what_does_not_apply_and_escapes_names(run):
         ("missing.zip --env CartPole-v1", "no checkpoint file at missing.zip"),
         ("cut.zip --env CartPole-v1", "cut.zip"),
         ("mine.py:make_agnt", "Did you mean 'make_agent'"),
+        ("memory-gru --teammate a", "memory-gru is a single agent"),
+        ("spread --teammate agent0", "Did you mean"),
+        ("spread --concept agent_0.x", "Pick a teammate"),
+        ("memory-gru --device gpu", "The device 'gpu' cannot be used"),
+        ("pong -o link.html", "must end in .html"),
         ("pong -o cut.zip", "must end in .html"),
         ("pong -o nowhere/report.html", "its folder does not exist"),
     ],
@@ -143,6 +144,7 @@ def test_a_failure_is_one_message_and_leaves_the_earlier_report(run, agents, arg
     checkpoint = agents / "sb3-ppo-CartPole-v1" / "CartPole-v1.zip"
     Path("cut.zip").write_bytes(checkpoint.read_bytes()[:50_000])
     Path("mine.py").write_text(SCRIPT)
+    Path("link.html").symlink_to("cut.zip")
     Path("report.html").write_text("earlier")
     said = run("report", *(word.format(zip=checkpoint) for word in arguments.split()))
     assert message in said

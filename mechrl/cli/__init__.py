@@ -7,6 +7,9 @@ import typer
 
 from mechrl.cli import circuit, credit, memory, patch, probe, report, sae, saliency, shapley, steer
 
+# mechrl raises these with a cause and a remedy. Any other is named too.
+EXPLAINED = (ValueError, TypeError, OSError, MemoryError, ImportError)
+
 app = typer.Typer(
     help="Mechanistic interpretability for policy networks.",
     no_args_is_help=True,
@@ -35,5 +38,5 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("MECHRL_DEBUG"):
             raise
-        is_explained = isinstance(error, ValueError | OSError | MemoryError | ImportError)
+        is_explained = isinstance(error, EXPLAINED)
         sys.exit(f"Error: {error}" if is_explained else f"Error: {type(error).__name__}: {error}")

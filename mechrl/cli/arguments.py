@@ -1,6 +1,7 @@
 """Arguments that the commands share, and how their text becomes agents and environments."""
 
 import runpy
+import shlex
 import sys
 from collections.abc import Callable, Collection
 from functools import cache
@@ -33,18 +34,16 @@ OutputOption = Annotated[
 ]
 SeedOption = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
 StepsOption = Annotated[int | None, typer.Option(min=1, help="Steps to record.")]
+DeviceOption = Annotated[str | None, typer.Option(help="Where the network runs, such as cuda.")]
+JobsOption = Annotated[
+    int, typer.Option(help="Worker processes; -1 for all cores. The results are the same.")
+]
+TeammateOption = Annotated[str | None, typer.Option(help="Of a team, the one to study alone.")]
 MaxStepsOption = Annotated[int | None, typer.Option(min=1, help="Cut episodes at this length.")]
 
 
-def read_agent(text: str) -> "Agent":
-    factory = _factory(text)
-    if factory is None:
-        return mechrl.load(text)
-    made = factory()
-    try:
-        return made if isinstance(made, mechrl.Agent) else mechrl.wrap(made)
-    except TypeError as error:
-        raise ValueError(f"{text} must return mechrl.wrap(net, example=...): {error}") from error
+def read_agent(text: str, device: str | None = None, teammate: str | None = None) -> "Agent":
+    return _agent_and_code(text, device, teammate)[0]
 
 
 def read_env(text: str | None, agent: "Agent") -> Any:
@@ -55,12 +54,28 @@ def read_env(text: str | None, agent: "Agent") -> Any:
     return text and (_factory(text) or text)
 
 
+def read_setup(
+    agent: str, env: str | None, device: str | None, teammate: str | None = None
+) -> tuple["Agent", Any, str]:
+    """The agent, the environment, and the lines of Python that make them."""
+    loaded, lines = _agent_and_code(agent, device, teammate)
+    source = read_env(env, loaded)
+    lines.append(f"env = {_factory_code(env) if env and callable(source) else repr(source)}")
+    uses_scripts = callable(source) or _factory(agent)
+    return loaded, source, "\n".join(["import runpy"] * bool(uses_scripts) + lines)
+
+
+def command_line() -> str:
+    return shlex.join(["mechrl", *sys.argv[1:]])
+
+
 def require_writable(path: Path, suffixes: Collection[str]) -> None:
     """Say so before the slow work, and never write over a checkpoint or a script by mistake."""
-    if path.suffix.lower() not in suffixes:
-        raise ValueError(f"The output must end in {' or '.join(suffixes)}, but is {path}.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"Cannot write {path}: it is a folder, or its folder does not exist.")
+    for each in (path, path.resolve()):  # Saving follows links.
+        if each.suffix.lower() not in suffixes:
+            raise ValueError(f"The output must end in {' or '.join(suffixes)}, but is {each}.")
+        if each.is_dir() or not each.parent.is_dir():
+            raise ValueError(f"Cannot write {each}: it is a folder, or its folder does not exist.")
 
 
 def require_safe_output(output: Path | None, inputs: Collection[str]) -> None:
@@ -68,12 +83,11 @@ def require_safe_output(output: Path | None, inputs: Collection[str]) -> None:
     if output is None:
         return
     require_writable(output, RESULT_SUFFIXES)
-    written = output.resolve()  # Saving follows links.
+    written = output.resolve()
     for text in inputs:
         given = Path(text).expanduser().resolve()
         if written == given or (written.parent == given and (given / "manifest.json").is_file()):
             raise ValueError(f"Writing {output} could damage {text}. Choose a file elsewhere.")
-    require_writable(written, RESULT_SUFFIXES)
     if written.exists() and written.suffix.lower() == ".safetensors":
         try:
             mechrl.load_result(written)
@@ -88,6 +102,42 @@ def save(result: "Stored", output: Path | None) -> None:
     if output is not None:
         result.save(output)
         typer.echo(f"Wrote {output}")
+
+
+def _agent_and_code(
+    text: str, device: str | None, teammate: str | None
+) -> tuple["Agent", list[str]]:
+    from mechrl.loading import require_device
+
+    if device is not None:
+        require_device(device)
+    factory = _factory(text)
+    agent = mechrl.load(text) if factory is None else factory()
+    lines = [
+        f"agent = mechrl.load({text!r})" if factory is None else f"agent = {_factory_code(text)}()"
+    ]
+    if not isinstance(agent, mechrl.Agent):
+        try:
+            agent = mechrl.wrap(agent)
+        except TypeError as error:
+            raise ValueError(
+                f"{text} must return mechrl.wrap(net, example=...): {error}"
+            ) from error
+        lines.append("agent = mechrl.wrap(agent)")
+    if device is not None:
+        agent.module.to(device)
+        lines.append(f"agent.module.to({device!r})")
+    if teammate is not None:
+        from mechrl.teams.team import require_team
+
+        agent = require_team(agent)[teammate]
+        lines.append(f"agent = agent[{teammate!r}]")
+    return agent, lines
+
+
+def _factory_code(text: str) -> str:
+    file, _, name = text.rpartition(":")
+    return f"runpy.run_path({str(Path(file).expanduser())!r})[{name!r}]"
 
 
 def _factory(text: str) -> Callable[[], Any] | None:

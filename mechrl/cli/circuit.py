@@ -7,7 +7,15 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import AgentArgument, EnvOption, MaxStepsOption, OutputOption, SeedOption
+from mechrl.cli.arguments import (
+    AgentArgument,
+    DeviceOption,
+    EnvOption,
+    JobsOption,
+    MaxStepsOption,
+    OutputOption,
+    SeedOption,
+)
 
 # A circuit is tested on episodes that it was not found on, so the recording needs several.
 FEWEST_EPISODES = 16
@@ -41,6 +49,8 @@ def circuit(
     steps: Annotated[int, typer.Option(min=FEWEST_EPISODES, help="Steps to record.")] = 12_000,
     max_steps: MaxStepsOption = None,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
+    jobs: JobsOption = 1,
 ) -> None:
     """Find a circuit in an agent, test it on held-out episodes, and play with it alone."""
     from mechrl.patching.samples import sample
@@ -48,13 +58,15 @@ def circuit(
     arguments.require_safe_output(output, [agent])
     if ablate not in (None, "mean", "zero"):
         raise ValueError(f"--ablate is mean or zero, but got {ablate!r}.")
-    loaded = arguments.read_agent(agent)
+    loaded = arguments.read_agent(agent, device)
     source = arguments.read_env(env, loaded)
     options: dict[str, Any] = {"sites": site and loaded.resolve(site), "seed": seed}
     if size is not None:
         options["size"] = int(size) if size.is_integer() else size
     longest = min(max_steps or steps, steps // FEWEST_EPISODES)
-    rollout = mechrl.record(loaded, source, steps, sites=[], max_steps=longest, seed=seed)
+    rollout = mechrl.record(
+        loaded, source, steps, sites=[], max_steps=longest, seed=seed, n_jobs=jobs
+    )
     if method is Method.learned:
         options |= {"hold": ablate or "fitted", "env": source}
         found = mechrl.patching.learn_circuit(loaded, rollout, **options)
@@ -69,7 +81,13 @@ def circuit(
     if episodes:
         # On another seed, because the recorded episodes are the ones that the circuit was fitted to.
         trial = mechrl.patching.play_circuit(
-            loaded, found, source, episodes=episodes, max_steps=max_steps, seed=seed + 1
+            loaded,
+            found,
+            source,
+            episodes=episodes,
+            max_steps=max_steps,
+            seed=seed + 1,
+            n_jobs=jobs,
         )
         kept = sum(map(len, found.nodes.values()))
         total = sum(x.shape[-1] for x in found.kept_nodes.values())

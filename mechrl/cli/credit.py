@@ -6,7 +6,7 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import EnvOption, MaxStepsOption, OutputOption, SeedOption
+from mechrl.cli.arguments import DeviceOption, EnvOption, MaxStepsOption, OutputOption, SeedOption
 
 
 def credit(
@@ -46,15 +46,15 @@ def credit(
     steps: Annotated[int, typer.Option(min=2, help="Steps to record.")] = 2000,
     max_steps: MaxStepsOption = 500,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
 ) -> None:
     """Split a team's centralized critic's value among its teammates."""
     from mechrl.teams.credit.attribution import WITHOUT_BASELINE
     from mechrl.teams.credit.baselines import has_no_op
+    from mechrl.teams.team import require_team
 
     arguments.require_safe_output(output, [team])
-    loaded, teams = arguments.read_agent(team), mechrl.teams
-    if not isinstance(loaded, teams.Team):
-        raise ValueError(f"{team} is a single agent. A team comes from mechrl.teams.wrap.")
+    loaded, teams = require_team(arguments.read_agent(team, device)), mechrl.teams
     loaded.critic(critic_of)  # A missing one is an error now, and not after the recording.
     source = arguments.read_env(env, loaded)
     play: dict[str, Any] = {"max_steps": max_steps, "seed": seed}

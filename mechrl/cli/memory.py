@@ -6,7 +6,14 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import AgentArgument, EnvOption, MaxStepsOption, OutputOption, SeedOption
+from mechrl.cli.arguments import (
+    AgentArgument,
+    DeviceOption,
+    EnvOption,
+    MaxStepsOption,
+    OutputOption,
+    SeedOption,
+)
 
 METHODS = ("drop_frames", "state_gradients", "attention_rollout", "gate_analysis")
 
@@ -25,6 +32,7 @@ def memory(
     steps: Annotated[int, typer.Option(min=2, help="Steps to record.")] = 2000,
     max_steps: MaxStepsOption = 500,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
 ) -> None:
     """Find which earlier steps an agent's decisions rest on."""
     from mechrl.core.errors import UnknownNameError
@@ -35,7 +43,7 @@ def memory(
         raise UnknownNameError("method", method, METHODS)
     if lags and method == "attention_rollout":
         raise ValueError("attention_rollout covers the whole window, so --lags does not apply.")
-    loaded = arguments.read_agent(agent)
+    loaded = arguments.read_agent(agent, device)
     rollout = mechrl.record(
         loaded, arguments.read_env(env, loaded), steps, sites=[], max_steps=max_steps, seed=seed
     )

@@ -6,7 +6,15 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import AgentArgument, EnvOption, MaxStepsOption, OutputOption, SeedOption
+from mechrl.cli.arguments import (
+    AgentArgument,
+    DeviceOption,
+    EnvOption,
+    JobsOption,
+    MaxStepsOption,
+    OutputOption,
+    SeedOption,
+)
 
 PARTS_PRINTED = 5
 
@@ -32,6 +40,8 @@ def patch(
     steps: Annotated[int, typer.Option(min=2, help="Steps to record.")] = 5000,
     max_steps: MaxStepsOption = 500,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
+    jobs: JobsOption = 1,
 ) -> None:
     """Patch or ablate each part of an agent's layers, and print the parts that matter most."""
     import numpy as np
@@ -41,11 +51,17 @@ def patch(
     arguments.require_safe_output(output, [agent])
     if ablate and (concept or mode != "denoise"):
         raise ValueError("--ablate uses no pairs, so --concept and --mode do not apply.")
-    loaded = arguments.read_agent(agent)
-    options: dict[str, Any] = {"by": by}
+    loaded = arguments.read_agent(agent, device)
+    options: dict[str, Any] = {"by": by, "n_jobs": jobs}
     options["sites"] = loaded.resolve(site) if site else None
     rollout = mechrl.record(
-        loaded, arguments.read_env(env, loaded), steps, sites=[], max_steps=max_steps, seed=seed
+        loaded,
+        arguments.read_env(env, loaded),
+        steps,
+        sites=[],
+        max_steps=max_steps,
+        seed=seed,
+        n_jobs=jobs,
     )
     if ablate:
         options |= {"value": ablate, "seed": seed}

@@ -8,7 +8,14 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import EnvOption, MaxStepsOption, OutputOption, SeedOption
+from mechrl.cli.arguments import (
+    DeviceOption,
+    EnvOption,
+    JobsOption,
+    MaxStepsOption,
+    OutputOption,
+    SeedOption,
+)
 
 if TYPE_CHECKING:
     from mechrl.probes.scores import ProbeScores
@@ -56,6 +63,8 @@ def probe(
         int, typer.Option(min=1, help="Read a wider site through this many components.")
     ] = 2048,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
+    jobs: JobsOption = 1,
 ) -> None:
     """Probe an agent's layers, or a recording's, for concepts, and print scores and controls."""
     arguments.require_safe_output(output, [source, agent or source])
@@ -66,13 +75,13 @@ def probe(
             )
         rollout = mechrl.open_rollout(Path(source).expanduser())
         rollout = rollout[:steps] if steps else rollout
-        loaded = arguments.read_agent(agent) if agent else None
+        loaded = arguments.read_agent(agent, device) if agent else None
     else:
         if agent:
             raise ValueError(
                 f"--agent goes with a recording, and {source} is not the folder of one."
             )
-        loaded = arguments.read_agent(source)
+        loaded = arguments.read_agent(source, device)
         rollout = mechrl.record(
             loaded,
             arguments.read_env(env, loaded),
@@ -80,6 +89,7 @@ def probe(
             sites=site,
             seed=seed,
             max_steps=max_steps,
+            n_jobs=jobs,
         )
         site = None  # The recording holds just these, under their full names.
     scores = mechrl.probes.fit(
@@ -92,6 +102,7 @@ def probe(
         folds=folds,
         max_features=max_features,
         seed=seed,
+        n_jobs=jobs,
     )
     _show(scores)
     arguments.save(scores, output)

@@ -2,14 +2,20 @@
 
 from dataclasses import replace
 from pathlib import Path
-from shlex import join
-from sys import argv
 from typing import Annotated
 
 import typer
 
 from mechrl.cli import arguments
-from mechrl.cli.arguments import AgentArgument, EnvOption, MaxStepsOption, SeedOption, StepsOption
+from mechrl.cli.arguments import (
+    AgentArgument,
+    DeviceOption,
+    EnvOption,
+    MaxStepsOption,
+    SeedOption,
+    StepsOption,
+    TeammateOption,
+)
 
 
 def report(
@@ -25,27 +31,35 @@ def report(
     max_steps: MaxStepsOption = None,
     site: Annotated[str | None, typer.Option(help="Where to knock out and steer.")] = None,
     concept: Annotated[str | None, typer.Option(help="What to steer along.")] = None,
-    seed: SeedOption = 0,
+    discount: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="The critic's, to show the advantage on the timeline."),
+    ] = None,
+    teammate: TeammateOption = None,
     full: Annotated[bool, typer.Option("--full", help="Add the slow analyses.")] = False,
+    seed: SeedOption = 0,
+    device: DeviceOption = None,
 ) -> None:
     """Probe, patch and steer an agent, and write the findings to one offline HTML file."""
     arguments.require_writable(output, (".html", ".htm"))
-    loaded = arguments.read_agent(agent)
+    loaded, source, setup = arguments.read_setup(agent, env, device, teammate)
     from mechrl.report import analyse
 
     made = analyse(
         loaded,
-        arguments.read_env(env, loaded),
+        source,
         steps=steps,
         episodes=episodes,
         max_steps=max_steps,
         site=site,
         concept=concept,
         seed=seed,
+        discount=discount,
         full=full,
+        setup=setup,
         announce=lambda name: typer.echo(f"{name}...", err=True),
     )
-    replace(made, settings={"Command": join(["mechrl", *argv[1:]]), **made.settings}).save(output)
+    replace(made, settings={"Command": arguments.command_line(), **made.settings}).save(output)
     for line in [*made.findings, *made.notes]:
         typer.echo(f"- {line}")
     typer.echo(f"Wrote {output}")

@@ -1,15 +1,20 @@
 """`mechrl sae`."""
 
 from pathlib import Path
-from shlex import join
-from sys import argv
 from typing import Annotated, Any
 
 import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import AgentArgument, EnvOption, MaxStepsOption, SeedOption
+from mechrl.cli.arguments import (
+    AgentArgument,
+    DeviceOption,
+    EnvOption,
+    JobsOption,
+    MaxStepsOption,
+    SeedOption,
+)
 
 
 def sae(
@@ -41,6 +46,8 @@ def sae(
         typer.Option(help="A folder for the recording and a checkpoint, to resume from."),
     ] = None,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
+    jobs: JobsOption = 1,
 ) -> None:
     """Train a sparse autoencoder on a layer, and check that the agent still plays through it."""
     if output is not None:
@@ -51,68 +58,47 @@ def sae(
         )
     _require_free(save, kind)
     from mechrl.core.detour import require_in_order
+    from mechrl.report.tracing import MECHRL, given
     from mechrl.sae.training import require_kind
+    from mechrl.steering.directions import last_acting_layer
 
     require_kind(kind)
-    loaded = arguments.read_agent(agent)
-    game, learned = arguments.read_env(env, loaded), load and mechrl.sae.load(load)
+    # These are traced, so that the page has the code of what ran.
+    player, game = given(*arguments.read_setup(agent, env, device))
+    loaded, learned = player.actual, load and MECHRL.sae.load(str(load))
     if learned:
-        site = site or learned.source.site
-        target = learned.target.site if learned.is_transcoder else None
-    site = site or _last_acting_layer(loaded)
+        site = site or learned.actual.source.site
+        target = learned.actual.target.site if learned.actual.is_transcoder else None
+    if site is None:
+        site = last_acting_layer(
+            loaded, mechrl.record(loaded, game.actual, 32, sites=[], seed=seed)
+        )
     require_in_order(loaded.sites, site, target or site)
     if learned:
-        learned = learned.at(site, target)
-        loaded.edited(learned.splice())  # One that does not fit is refused before the recording.
-    sites, path = [x for x in (site, target) if x], work and work / "recording"
-    rollout = mechrl.record(
-        loaded, game, steps, sites=sites, max_steps=max_steps, seed=seed, path=path
-    )
-    made_by = f"sae = mechrl.sae.load({str(load)!r})"
+        learned = learned.at(site, target).named("sae")
+        loaded.edited(learned.actual.splice())  # A misfit is refused before the recording.
+    play: dict[str, Any] = {"max_steps": max_steps} | ({"n_jobs": jobs} if jobs != 1 else {})
+    kept = {"sites": [x for x in (site, target) if x], "path": work and str(work / "recording")}
+    rollout = MECHRL.record(player, game, steps, **kept, **play, seed=seed).named("rollout")
     if not learned:
-        options: dict[str, Any] = {"kind": kind, "features": features, "k": k, "target": target}
-        options |= {"samples": samples, "seed": seed}
-        checkpoint = work and work / "checkpoint.safetensors"
-        learned = mechrl.sae.train(rollout, site, checkpoint=checkpoint, **options)
-        named = ", ".join(f"{name}={x!r}" for name, x in options.items() if x is not None)
-        made_by = f"sae = mechrl.sae.train(rollout, {site!r}, {named})"
-    typer.echo(repr(learned))
+        options = {"kind": kind, "features": features, "k": k, "target": target, "samples": samples}
+        options["checkpoint"] = work and str(work / "checkpoint.safetensors")
+        chosen = {name: x for name, x in options.items() if x is not None}
+        learned = MECHRL.sae.train(rollout, site, **chosen, seed=seed).named("sae")
+    typer.echo(repr(learned.actual))
     if save is not None:
-        (learned.save if _is_own_format(save) else learned.save_saelens)(save)
+        (learned.actual.save if _is_own_format(save) else learned.actual.save_saelens)(save)
         typer.echo(f"Wrote {save}")
-    play: dict[str, Any] = {"episodes": episodes, "max_steps": max_steps, "seed": seed + 1}
-    fidelity = mechrl.sae.evaluate(learned, rollout, game, **play)
-    typer.echo(repr(fidelity))
+    played = MECHRL.sae.evaluate(learned, rollout, game, episodes=episodes, **play, seed=seed + 1)
+    typer.echo(repr(played.actual))
     if output is not None:
-        from mechrl.report import features as panels
-        from mechrl.report.page import Report
+        from mechrl.report import Report
+        from mechrl.report.panels.features import feature_cards, fidelity
 
-        actions = panels.names_of_actions(loaded, game)
-        shown = mechrl.sae.cards(learned, rollout, cards, actions=actions, seed=seed)
-        both = [panels.fidelity(fidelity, made_by, play), panels.browser(shown)]
-        settings = {"Command": join(["mechrl", *argv[1:]]), "Intervals": "95%, by episode"}
+        both = [fidelity(played), feature_cards(player, game, learned, rollout, cards, seed)]
+        settings = {"Command": arguments.command_line(), "Intervals": "95%, by episode"}
         Report(f"Features of {loaded.name} at {site}", both, settings=settings).save(output)
         typer.echo(f"Wrote {output}")
-
-
-def _last_acting_layer(agent: "mechrl.Agent") -> str:
-    """A separate critic's layers come last, and splicing there would flatter any dictionary."""
-    import torch
-
-    example = agent.network.example
-
-    def policy(edited: "mechrl.Agent") -> torch.Tensor:
-        output = edited.run(example)
-        return next(x for x in (output.scores, output.mean, output.action) if x is not None)
-
-    for layer in reversed(agent.sites.layers):
-        noise = torch.randn(agent.sites[layer], generator=torch.Generator().manual_seed(0))
-        before, after = policy(agent), policy(agent.edited(mechrl.Steer(layer, noise)))
-        change = (after - before).float()
-        # A value stream moves all Q-values alike.
-        if (change.std() if change.numel() > 1 else change.abs().sum()) > 1e-5:
-            return layer
-    raise ValueError(f"No hidden layer of {agent.name} moves its actions. Name one with --site.")
 
 
 def _is_own_format(path: Path) -> bool:

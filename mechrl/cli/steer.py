@@ -8,7 +8,15 @@ import typer
 
 import mechrl
 from mechrl.cli import arguments
-from mechrl.cli.arguments import AgentArgument, EnvOption, MaxStepsOption, OutputOption, SeedOption
+from mechrl.cli.arguments import (
+    AgentArgument,
+    DeviceOption,
+    EnvOption,
+    JobsOption,
+    MaxStepsOption,
+    OutputOption,
+    SeedOption,
+)
 
 if TYPE_CHECKING:
     from mechrl.core.agent import Agent
@@ -50,17 +58,19 @@ def steer(
         Path | None, typer.Option(help="A video of the original beside the last --strength.")
     ] = None,
     seed: SeedOption = 0,
+    device: DeviceOption = None,
+    jobs: JobsOption = 1,
 ) -> None:
     """Steer an agent at several strengths, and print what changed and what it cost."""
     if direction is not None and (concept or site):
         raise ValueError("A saved direction has its own site, so drop --concept and --site.")
     arguments.require_safe_output(output, [agent, str(direction or agent)])
     if gif is not None:
-        arguments.require_writable(gif.resolve(), (".gif",))
+        arguments.require_writable(gif, (".gif",))
     from mechrl.rollouts.concepts import KNOWN_ONLY_AFTERWARDS
     from mechrl.steering.sweeps import STRENGTHS
 
-    loaded, strengths = arguments.read_agent(agent), strength or STRENGTHS
+    loaded, strengths = arguments.read_agent(agent, device), strength or STRENGTHS
     source = arguments.read_env(env, loaded)
     if direction is None:
         along = _contrast(loaded, source, concept, site, steps, max_steps, seed)
@@ -78,6 +88,7 @@ def steer(
         at=at.value,
         episodes=episodes,
         carry=carry,
+        n_jobs=jobs,
         **play,
     )
     _show(curve)

@@ -1,6 +1,6 @@
 """The agent report: findings and their evidence in one offline HTML file."""
 
-from mechrl.report.analysis import analyse
-from mechrl.report.page import Report
+import lazy_loader
 
-__all__ = ["Report", "analyse"]
+# Drawing a page does not need the methods, which `analyse` imports.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,41 +1,73 @@
-"""Running a report's analyses, on a budget that keeps the quick ones under a minute."""
+"""Running a report's analyses, in the order of the page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
+from typing import Any, Literal, NamedTuple
 
-from mechrl.core import tree
+import torch
+
 from mechrl.core.agent import Agent
-from mechrl.core.errors import DivergedError, NotApplicableError
-from mechrl.report import features, maps, memory, panels, shapley, team
-from mechrl.report.page import Report
-from mechrl.report.study import Budget, Study
+from mechrl.core.errors import DivergedError, NotApplicableError, require_positive
+from mechrl.report.budget import budget_for
+from mechrl.report.page import Panel, Report
+from mechrl.report.panels import (
+    circuits,
+    credit,
+    features,
+    maps,
+    memory,
+    play,
+    probes,
+    shapley,
+    steering,
+    teamwork,
+)
+from mechrl.report.study import Study
 from mechrl.rollouts.environments import EnvSource
-from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.replayable import InexactError
 from mechrl.teams import Team
 
-# Later analyses build on what earlier ones found.
-QUICK = {
-    "Return": Study.returns,
-    "Pictures": Study.draw,
-    "Probes": Study.probe,
-    "Patching": Study.patch,
-    "Steering": Study.steer,
-    "Saliency": maps.ranked_maps,
-    "Memory": memory.horizon,
-}
-SLOW = {
-    "Erasure": Study.erase,
-    "Lens": Study.lens,
-    "State map": Study.map_states,
-    "Circuit": Study.find_circuit,
-    "Shapley values": shapley.shapley_values,
-    "Sparse autoencoder": features.dictionary,
-}
 
-# An observation with more entries than this is taken for a picture, which is slow to make and read.
-LARGEST_VECTOR = 2000
-FOR_PICTURES, FOR_VECTORS = Budget(6000, 8, 400), Budget(20_000, 20, 1000)
+class Analysis(NamedTuple):
+    name: str
+    run: Callable[[Study], Iterable[Panel]]
+    cost: Literal["quick", "plays", "slow"] = "quick"
+
+
+# Later analyses build on earlier ones. Those that draw on the timeline follow the last to add a clip.
+FOR_AGENTS = [
+    Analysis("Return", play.returns),
+    Analysis("Probes", probes.scores),
+    Analysis("Erasure", probes.erasure, "slow"),
+    Analysis("Lens", probes.lens, "slow"),
+    Analysis("State map", probes.state_map, "slow"),
+    Analysis("Patching", circuits.channels),
+    Analysis("Playing without the strongest channels", circuits.knockout, "plays"),
+    Analysis("Circuit", circuits.circuit),
+    Analysis("Playing with the circuit alone", circuits.circuit_in_play, "plays"),
+    Analysis("Steering", steering.curve),
+    Analysis("Sparse autoencoder", features.dictionary),
+    Analysis("Playing through the autoencoder", features.dictionary_in_play, "plays"),
+    Analysis("Pictures", play.pictures),
+    Analysis("Saliency", maps.ranked_maps),
+    Analysis("Memory", memory.horizon),
+    Analysis("Shapley values", shapley.shapley_values, "slow"),
+]
+FOR_TEAMS = [
+    Analysis("Return", play.returns),
+    Analysis("Pictures", play.pictures),
+    Analysis("Credit", credit.from_the_critic),
+    Analysis("Shares of the return", credit.from_play),
+    Analysis("Agreement", credit.agreement),
+    Analysis("Interactions", teamwork.interactions),
+    Analysis("Attention", teamwork.attention),
+    Analysis("Reactions", teamwork.reactions),
+    Analysis("Sub-teams", teamwork.groups),
+    Analysis("Saliency", maps.teammates_maps),
+    Analysis("Relevance clusters", teamwork.strategies, "slow"),
+    Analysis("Probes", probes.scores, "slow"),
+]
 
 
 def analyse(
@@ -47,59 +79,89 @@ def analyse(
     max_steps: int | None = None,
     site: str | None = None,
     concept: str | None = None,
-    seed: int = 0,
+    discount: float | None = None,
     full: bool = False,
+    setup: str | None = None,
+    seed: int = 0,
     announce: Callable[[str], None] = lambda _: None,
 ) -> Report:
     """Probe, patch, steer and explain an agent, or share out a team's credit, and check by playing.
 
-    Args:
-        steps, episodes, max_steps: How many steps to record, how many episodes to play for each
-            intervention, and where to cut episodes. The defaults depend on the observation's size.
-        site, concept: Where to knock out and steer, and along what. By default the report picks.
-        full: Whether to add the slow analyses.
-        announce: Called with the name of each analysis as it starts.
+    It records `steps` steps, plays `episodes` episodes for each intervention, and cuts them at
+    `max_steps`. The defaults follow the agent's size, and settle only large effects on the return.
+    `site` and `concept` say where to intervene and along what, and `full` adds the slow analyses.
+    Given the `discount` that the critic was trained with, the timeline shows the advantage.
+
+    Each finding's code starts with `setup`, which should define `agent` and `env`. `announce` is
+    called with the name of each analysis as it starts.
     """
-    budget = _budget(agent, steps=steps, episodes=episodes, max_steps=max_steps)
+    chosen: dict[str, Any] = {"steps": steps, "episodes": episodes, "max_steps": max_steps}
+    require_positive(**chosen)
+    if discount is not None and not 0 <= discount <= 1:
+        raise ValueError(f"discount is between 0 and 1, but got {discount!r}.")
+    if isinstance(agent, Team) and concept:
+        raise ValueError("A team's report does not steer, so it takes no concept. Pick a teammate.")
+    usual = budget_for(agent, env).in_full() if full else budget_for(agent, env)
+    budget = replace(usual, **{name: x for name, x in chosen.items() if x is not None})
     announce("Recording")
-    study = Study(agent, env, budget, site and agent.sites.info(site).name, concept, seed)
-    quick, slow = (team.QUICK, team.SLOW) if isinstance(agent, Team) else (QUICK, SLOW)
-    for name, analysis in (quick | slow if full else quick).items():
+    study = Study(
+        agent, env, budget, site=site, concept=concept, discount=discount, setup=setup, seed=seed
+    )
+    study.play["episodes"] = episodes or usual.episodes_like(study.rollout.actual)
+    panels, slow = list[Panel](), []
+    for name, run, cost in FOR_TEAMS if isinstance(agent, Team) else FOR_AGENTS:
+        if not {"quick": True, "plays": budget.ample, "slow": full}[cost]:
+            slow.append(name)
+            continue
         announce(name)
         try:
-            for panel in analysis(study):
-                study.panels.append(panel)
-        except (NotApplicableError, DivergedError) as error:
+            for panel in run(study):  # One that fails later keeps its earlier panels.
+                panels.append(panel)
+        except (NotApplicableError, DivergedError, InexactError, MemoryError) as error:
             study.skipped[name] = str(error)
-    if not full:
-        study.skipped[", ".join(slow)] = "These are slow, and --full adds them."
-    env_id = study.rollout.settings["env"]
-    title = f"An agent in {env_id}" if agent.name == env_id else f"{agent.name} in {env_id}"
-    notes = panels.notes(study.panels, budget.max_steps)
-    return Report(
-        title, study.panels, study.timeline, notes, study.skipped, _settings(study.rollout, seed)
-    )
+    skipped = study.skipped | _never_tried(study)
+    skipped |= {"; ".join(slow): "These are slow, and --full adds them."} if slow else {}
+    game = study.rollout.actual.settings["env"]
+    title = f"An agent in {game}" if agent.name == game else f"{agent.name} in {game}"
+    notes = _notes(panels, budget.max_steps)
+    return Report(title, panels, study.timeline, notes, skipped, _settings(study))
 
 
-def _budget(agent: Agent, **chosen: int | None) -> Budget:
-    entries = sum(leaf.numel() for leaf in tree.leaves(agent.network.example.obs))
-    usual = FOR_PICTURES if entries > LARGEST_VECTOR else FOR_VECTORS
-    usual = team.BUDGET if isinstance(agent, Team) else usual
-    return replace(usual, **{name: value for name, value in chosen.items() if value is not None})
+def _never_tried(study: Study) -> Mapping[str, str]:
+    skipped = {"Teammate credit": "This is one agent, and credit is shared out in a team."}
+    if isinstance(study.agent.actual, Team):
+        skipped = {
+            "Patching, the circuit, steering and sparse features": "These study one network. For a "
+            f"teammate's, add --teammate {study.agent.actual.names[0]}."
+        }
+    if "Value" not in study.timeline.lines:
+        skipped["Value and advantage"] = "The agent gives no single value for a state."
+    elif study.discount is None:
+        skipped["Advantage"] = (
+            "It takes the discount that the critic was trained with, which --discount gives, and a "
+            "critic that was trained on the rewards as they are."
+        )
+    return skipped
 
 
-def _settings(rollout: Rollout, seed: int) -> dict[str, object]:
-    made = rollout.settings
-    arguments = (
-        f"steps={len(rollout)}, sites={made['sites']}, max_steps={made['max_steps']}, seed={seed}"
-    )
+def _notes(panels: Iterable[Panel], max_steps: int) -> list[str]:
+    if not any(getattr(panel.result, "cut", torch.zeros(0)).any() for panel in panels):
+        return []
+    return [
+        f"Episodes are shortened: each is cut at {max_steps} steps to keep the report quick. Returns "
+        "count only those steps, so they are not whole games' scores. --max-steps raises the limit."
+    ]
+
+
+def _settings(study: Study) -> dict[str, object]:
+    rollout, packages = study.rollout.actual, ("mechrl", "torch", "gymnasium")
+    made, episodes = rollout.settings, len(rollout.episode.unique())
     return {
-        "Agent": made["agent"],
+        "Agent": f"{made['agent']}, with weights {made['weights']}",
         "Environment": made["env"],
         "Actions": made["act"],
-        "Recording": f"rollout = mechrl.record(agent, env, {arguments})",
+        "Recording": f"{len(rollout):,} steps of {episodes:,} episodes, on seed {study.seed}",
+        "Tests in play": "{episodes} episodes for each arm, on seed {seed}".format(**study.play),
         "Intervals": "95%, by episode",
-        "Versions": ", ".join(
-            f"{name} {version(name)}" for name in ("mechrl", "torch", "gymnasium")
-        ),
+        "Versions": ", ".join(f"{name} {version(name)}" for name in packages),
     }

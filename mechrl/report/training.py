@@ -4,6 +4,7 @@ from typing import Any
 
 from mechrl.core.intervals import Estimate
 from mechrl.report.page import Finding, Panel, Report
+from mechrl.teams.roster import CRITIC
 from mechrl.training.history import History
 from mechrl.training.measurement import ALONE
 
@@ -102,7 +103,7 @@ def _credit(history: History, code: str) -> Panel:
     if len(shares):
         top = shares.nlargest(MOST_FINDINGS, "value")
         findings[0] = Finding(
-            f"The critic ends up most moved by {top['agent'].iloc[0]}.",
+            "How much each teammate moves the critic's value, at the last step.",
             {f"share of {row.agent}": _estimate(row) for row in top.itertuples()},
             {f"share of {top['agent'].iloc[0]} in untrained copies": top["untrained"].iloc[0]},
             code=f"print({code})",
@@ -125,4 +126,4 @@ def _estimate(row: Any) -> Estimate:
 
 
 def _place(row: Any) -> str:
-    return row.site if row.agent == ALONE else f"{row.site} of {row.agent}"
+    return row.site if row.agent in (ALONE, CRITIC) else f"{row.site} of {row.agent}"

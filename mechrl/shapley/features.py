@@ -14,6 +14,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.errors import DivergedError, NotApplicableError, UnknownNameError
 from mechrl.core.files import Stored
 from mechrl.core.tree import Tree
+from mechrl.rollouts.action_names import action_names
 from mechrl.rollouts.environments import EnvPool, EnvSource, plain_name
 from mechrl.rollouts.games import OBSERVATION_NAMES
 from mechrl.rollouts.rollout import Rollout
@@ -111,7 +112,7 @@ def find_features(
     return FeatureGroups(tuple(names), torch.arange(count), (), actions, board)
 
 
-def action_names(agent: Agent, states: Any, env: EnvSource) -> tuple[str, ...]:
+def offered_actions(agent: Agent, states: Any, env: EnvSource) -> tuple[str, ...]:
     return _offered_names(agent, states, env)[1]
 
 
@@ -129,8 +130,7 @@ def _offered_names(agent: Agent, states: Any, env: EnvSource) -> tuple[tuple[Any
         world, name = pool.first.unwrapped, plain_name(pool.first)
         usual = OBSERVATION_NAMES.get(name.partition("-v")[0], ())
         known = getattr(world, "feature_names", usual) if name else ()
-        actions: Sequence[str] = getattr(world, "get_action_meanings", tuple)()
-        return tuple(known), tuple(actions), tuple(getattr(world, "board_shape", ()))
+        return tuple(known), action_names(pool.first), tuple(getattr(world, "board_shape", ()))
 
 
 def _plain_names(shapes: Mapping[str, torch.Size]) -> list[str]:

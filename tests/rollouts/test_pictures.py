@@ -6,7 +6,6 @@ from torch import nn
 
 import mechrl
 from mechrl.core.errors import NotApplicableError
-from mechrl.report.timeline import Series, timeline_of
 from mechrl.rollouts.video import pictures_of
 
 
@@ -58,20 +57,3 @@ def test_an_environment_that_does_not_repeat_itself_gets_no_pictures():
     agent = dithering_agent()
     with pytest.raises(NotApplicableError, match="does not repeat step 0"):
         pictures_of(agent, Unseeded, mechrl.record(agent, Unseeded, 9))
-
-
-def test_the_timeline_holds_each_steps_decision_and_value():
-    agent = dithering_agent()
-    shown = mechrl.record(agent, Brightness, 9)
-    timeline = timeline_of(agent, Brightness, shown)
-    (bars,) = timeline.bars.values()
-    assert bars.to_json()["marked"] == [f"action {n}" for n in shown.actions.tolist()]
-    torch.testing.assert_close(bars.values[0], agent.module.bias.softmax(0))
-    assert timeline.lines["Value"].to_json()["values"] == shown.obs.tolist()
-    assert timeline.bookmarks == {"Largest rise in value": shown.actions[:-1].argmax()}
-
-
-def test_a_wide_series_keeps_its_largest_columns_in_order():
-    series = Series([str(n) for n in range(20)], torch.tensor([[9.0, 0, 0, *range(-17, 0)]]))
-    shown = series.to_json()
-    assert (shown["names"][:2], shown["omitted"]) == (["0", "3"], 2)

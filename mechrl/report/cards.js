@@ -22,7 +22,5 @@
 
   search.addEventListener("input", update);
   order.addEventListener("change", update);
-  // The arrow keys move the cursor here, and not the timeline.
-  section.addEventListener("keydown", (event) => event.stopPropagation());
   update();
 })();
