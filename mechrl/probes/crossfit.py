@@ -15,6 +15,7 @@ from mechrl.probes import metrics
 from mechrl.probes.features import KEPT_ENTRIES, Components, Features, Matrix, Samples
 from mechrl.probes.labels import Concept, Split
 from mechrl.probes.logistic import fit_logistic
+from mechrl.probes.merging import fold_moments
 from mechrl.probes.models import Models
 from mechrl.probes.probe import Probe, likeliest
 from mechrl.probes.ridge import fit_ridge
@@ -67,15 +68,17 @@ class Folds:
         reach = torch.stack([x.amax(0).maximum(-x.amin(0)) for _, _, x in self]).amax(0).double()
         return (reach / (TINY * reach.max())).clamp_max(1).where(reach > 0, 1.0)
 
-    def moments(self, labels: Float[Tensor, "sample label"]) -> list[Moments]:
-        folds = range(len(self._split.folds))
-        found = [Moments.of((x, labels[samples]) for samples, x in self.of(f)) for f in folds]
+    def moments(self, labels: Float[Tensor, "sample label"], n_jobs: int = 1) -> list[Moments]:
+        if self._kept:
+            found = [Moments.of((x, labels[at]) for at, x in fold) for fold in self._kept]
+        else:
+            found = fold_moments(self._features, self._split.folds, labels, n_jobs)
         self._features.require_finite(torch.stack([each.xx.trace() for each in found]))
         return found
 
 
 @torch.no_grad()
-def cross_fit(features: Features, task: Task, shuffled: bool) -> dict[str, Fitted]:
+def cross_fit(features: Features, task: Task, shuffled: bool, n_jobs: int = 1) -> dict[str, Fitted]:
     """Probe `features` for each concept and, if asked, for its labels from other episodes."""
     folds, split = Folds(features, task.split), task.split
 
@@ -89,7 +92,7 @@ def cross_fit(features: Features, task: Task, shuffled: bool) -> dict[str, Fitte
     }
     quantities = labels_of(by_size.get(0, []))
     centre = quantities[split.folds[0]].mean(0)  # Any rough mean keeps the sums precise.
-    moments = folds.moments(quantities := quantities - centre)
+    moments = folds.moments(quantities := quantities - centre, n_jobs)
     total = sum(moments[1:], moments[0])
     scale = folds.scale() if task.penalty is None else torch.ones(features.width).double()
     fitted = {}

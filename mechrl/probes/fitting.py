@@ -24,6 +24,7 @@ from mechrl.probes.scores import ProbeScores
 from mechrl.probes.states import replayed
 from mechrl.rollouts.play import progress_bar
 from mechrl.rollouts.rollout import Rollout
+from mechrl.rollouts.workers import require_jobs
 
 BySite: TypeAlias = Mapping[str, Mapping[str, Fitted]]
 
@@ -42,6 +43,7 @@ def fit(
     folds: int = 5,
     max_features: int | None = 2048,
     seed: int = 0,
+    n_jobs: int = 1,
     progress: bool = True,
 ) -> ProbeScores:
     """Fit a linear probe for each site and concept, and score it on held-out episodes.
@@ -59,8 +61,12 @@ def fit(
     The controls are shuffled labels, the raw `observation`, and `untrained` copies of `agent`, by
     default the recorded one. Copies differ by more than episodes do, so it takes two or more to call
     a concept learned.
+
+    `n_jobs` spreads the moments of a recorded site over joblib's workers, if it is too long to keep
+    in memory.
     """
     require_positive(folds=folds, max_features=max_features)
+    require_jobs(n_jobs)
     if folds < 2 or (penalty is not None and not penalty > 0):
         raise ValueError(f"Probes need folds >= 2 and penalty > 0, but got {folds} and {penalty}.")
     names = recorded_sites(rollout, sites)
@@ -76,7 +82,8 @@ def fit(
         require_room(source, max_features, folds)
         source = narrowed(source, max_features, seed)
         descriptions.setdefault(source.name, source.description)
-        return {k: v for task in tasks for k, v in cross_fit(source, task, shuffled).items()}
+        jobs = n_jobs if shuffled else 1  # The controls may be in a folder that workers cannot see.
+        return {k: v for task in tasks for k, v in cross_fit(source, task, shuffled, jobs).items()}
 
     agent = agent or rollout.agent
     copies = untrained if agent and "obs" in rollout.trees else 0

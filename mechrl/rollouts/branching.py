@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mechrl.core import tree
+from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError
 from mechrl.rollouts.environments import Env, EnvPool, env_name
 from mechrl.rollouts.hosts import Moment
@@ -74,22 +75,27 @@ def reseed(env: Env, luck: np.random.Generator) -> None:
         ale.restoreState(state)
 
 
-def revisit(rows: Rollout, pool: LocalPool, before: int = 0) -> Iterator[tuple[int, int, Env]]:
+def revisit(
+    rows: Rollout, pool: LocalPool, before: int = 0, agent: Agent | None = None
+) -> Iterator[tuple[int, int, Env]]:
     """The environment as it was in each recorded row and `before` it, with its episode and step."""
-    if rows.agent is None or "seed" not in rows.settings:
+    agent = agent or rows.agent
+    if agent is None or "seed" not in rows.settings:
         raise NotApplicableError("Only a rollout from mechrl.record can be played again.")
-    player, whole = Brancher(rows.agent, pool, rows.settings["seed"], "greedy"), rows.whole
-    for index in rows.episode.unique().tolist():
-        steps = rows.step[rows.episode == index].tolist()
-        wanted = {step - back for step in steps for back in range(before + 1)}
-        playing, recorded = player.start(index), whole[whole.episode == index][: max(steps) + 1]
-        for step, action in enumerate(recorded.actions.split(1)):
+    player, whole = Player(agent, pool, rows.settings["seed"], "greedy"), rows.whole
+    episodes, steps, every_episode = rows.episode, rows.step, whole.episode
+    for index in episodes.unique().tolist():
+        own = steps[episodes == index].tolist()
+        wanted = {step - back for step in own for back in range(before + 1)}
+        playing, recorded = player.start(index), whole[every_episode == index][: max(own) + 1]
+        for step, action in enumerate(recorded.actions):
             if step in wanted:
-                yield index, step, player.env_of(playing)
-            seen = tree.leaves(player.advance([playing], forced=action).inputs.obs)
-            if step in wanted and not all(map(torch.equal, seen, tree.leaves(recorded[step].obs))):
-                raise NotApplicableError(
-                    f"{env_name(pool.first)} does not repeat step {step} of episode {index}. Pass "
-                    "env=, the environment that the rollout was recorded in."
-                )
+                seen = tree.leaves(player.inputs([playing]).obs)
+                if not all(map(torch.equal, seen, tree.leaves(recorded[step : step + 1].obs))):
+                    raise NotApplicableError(
+                        f"{env_name(pool.first)} does not repeat step {step} of episode {index} "
+                        "from its seed. Pass env=, the environment that the rollout was recorded in."
+                    )
+                yield index, step, pool[playing.slot]
+            player.repeat(playing, action)
         player.stop(playing)

@@ -13,6 +13,7 @@ from mechrl.core import tree
 
 # Rows of this many bytes or more are put in order in place, one by one.
 WIDE_ROW = 4096
+PENDING_BYTES = 250_000
 
 
 class RowBuffer:
@@ -23,15 +24,14 @@ class RowBuffer:
 
     def __init__(self, first: Mapping[str, Tensor], capacity: int) -> None:
         self.columns = {name: _allocate(column, capacity) for name, column in first.items()}
-        self.count = 0
+        self.count, self._row_bytes = 0, sum(column[0].nbytes for column in first.values())
+        self._pending: list[Mapping[str, Tensor]] = []
 
     def append(self, rows: Mapping[str, Tensor]) -> None:
-        start, self.count = self.count, self.count + len(rows["episode"])
-        for name, column in self.columns.items():
-            if self.count > len(column):
-                self.columns[name] = _allocate(column, 2 * self.count)
-                self.columns[name][:start] = column[:start]
-            self.columns[name][start : self.count] = rows[name]
+        """Narrow rows are copied many steps at a time, since a copy costs more than its bytes."""
+        self._pending.append(rows)
+        if len(self._pending) * len(rows["episode"]) * self._row_bytes >= PENDING_BYTES:
+            self._flush()
 
     adopt = append
 
@@ -39,16 +39,31 @@ class RowBuffer:
         return lambda rows: tree.concatenate(list(rows))
 
     def __getitem__(self, name: str) -> Tensor:
+        self._flush()
         return self.columns[name][: self.count]
+
+    def _flush(self) -> None:
+        pending, self._pending, start = self._pending, [], self.count
+        self.count += sum(rows["episode"].shape[0] for rows in pending)
+        for name, column in self.columns.items() if pending else ():
+            if self.count > len(column):
+                self.columns[name] = _allocate(column, 2 * self.count)
+                self.columns[name][:start] = column[:start]
+            parts = [rows[name] for rows in pending]
+            self.columns[name][start : self.count] = (
+                parts[0] if len(parts) == 1 else torch.cat(parts)
+            )
 
     def sorted(self, order: Int[Tensor, " row"], keep: int) -> dict[str, Tensor]:
         """The first `keep` rows of each column in the given order. The buffer is used up."""
-        cycles, ordered = _cycles(order.tolist()), {}
+        cycles: list[list[int]] = []
+        ordered = {}
         for name in self.columns:
             column = self[name]
             if column[0].nbytes < WIDE_ROW:
-                ordered[name] = column[order[:keep]]
+                ordered[name] = column.index_select(0, order[:keep])
                 continue
+            cycles = cycles or _cycles(order.tolist())
             rows = column.flatten(1).view(torch.uint8).numpy()
             for cycle in cycles:
                 first = rows[cycle[0]].copy()

@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib import import_module
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +22,9 @@ EnvSource: TypeAlias = str | Callable[[], Env] | Env | gym.vector.VectorEnv[Any,
 
 # Loading a ROM takes as long as hundreds of steps, so fewer Atari games run at once.
 ENVS_AT_ONCE, ATARI_ENVS_AT_ONCE = 32, 16
+# These step so quickly that a forward pass takes as long as dozens of them.
+LIGHT_GAMES = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.")
+LIGHT_GAMES_AT_ONCE = 128
 KEEP_OBSERVATIONS = frozenset(
     {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "Monitor"}
     | {"Replayable", "Changed", "TaskEnv"}
@@ -80,12 +84,12 @@ class EnvPool:
         self._adapt = agent.env_for if isinstance(agent, PlaysGames) else _for_one_agent
         self._given = list(map(self._adapt, self._instances(source)))
         self._factory = None if self._given else env_factory(agent, source)
-        self._by_slot: dict[int, Env] = {}
+        self.opened: dict[int, Env] = {}
         self.first = self._given[0] if self._factory is None else self._open(self._factory)
         self._freeze_normalisation(self.first)
-        self.resize(size or (ATARI_ENVS_AT_ONCE if is_atari(self.first) else ENVS_AT_ONCE))
+        self.resize(size or _usual_count(self.first))
 
-    def __enter__(self) -> "EnvPool":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -105,14 +109,14 @@ class EnvPool:
         return not self.is_given and is_atari(self.first) and sys.platform == "linux"
 
     def __getitem__(self, slot: int) -> Env:
-        if slot not in self._by_slot:
+        if slot not in self.opened:
             if self._factory is None:
                 env = self._given[slot]
             else:
-                env = self._open(self._factory) if self._by_slot else self.first
+                env = self._open(self._factory) if self.opened else self.first
             self._freeze_normalisation(env)
-            self._by_slot[slot] = env
-        return self._by_slot[slot]
+            self.opened[slot] = env
+        return self.opened[slot]
 
     def _instances(self, source: Any) -> list[Env]:
         if is_instance(source):
@@ -125,7 +129,7 @@ class EnvPool:
 
     def _open(self, factory: Callable[[], Env]) -> Env:
         env = self._adapt(factory())
-        if any(env.unwrapped is other.unwrapped for other in self._by_slot.values()):
+        if any(env.unwrapped is other.unwrapped for other in self.opened.values()):
             raise ValueError(
                 "The factory returned the same environment twice, so episodes would trample on "
                 "each other. Make a new one in each call, or pass the environment itself."
@@ -143,6 +147,12 @@ class EnvPool:
                     )
                 wrapper.update_running_mean = False
                 self.on_exit.callback(setattr, wrapper, "update_running_mean", True)
+
+
+def _usual_count(env: Env) -> int:
+    if type(env.unwrapped).__module__.startswith(LIGHT_GAMES):
+        return LIGHT_GAMES_AT_ONCE
+    return ATARI_ENVS_AT_ONCE if is_atari(env) else ENVS_AT_ONCE
 
 
 def is_instance(source: Any) -> bool:
@@ -172,7 +182,8 @@ def _wrappers(env: Env) -> Iterator[Env]:
 
 def env_factory(agent: Agent, source: Any) -> Callable[[], Env]:
     if isinstance(source, str):
-        return lambda: (agent.make_env or make_env)(source)
+        # Gymnasium's checker takes longer on each copy's first steps than a short episode does.
+        return partial(agent.make_env or partial(make_env, disable_env_checker=True), source)
     if source is None:
         raise ValueError(
             f"{agent.name} has no environment of its own. Name one: an id or a factory."

@@ -5,8 +5,10 @@ import signal
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -31,6 +33,9 @@ class Moment(NamedTuple):
     mask: np.ndarray | None
     labels: Mapping[str, Any]
     teammate_rewards: np.ndarray | None = None
+
+
+Now: TypeAlias = Callable[[], Moment]
 
 
 @dataclass(frozen=True)
@@ -61,42 +66,47 @@ class Host:
         self.pool, self.labeller, self.masked = pool, labeller, masked
         self._steps: dict[int, int] = {}
 
-    def ask(self, method: str, *args: Any) -> Callable[[], list[Moment]]:
-        """Call a method, and return a function that gives its answer."""
-        answer = getattr(self, method)(*args)
-        return lambda: answer
+    def ask(self, method: str, slots: Sequence[int], given: Sequence[Any]) -> list[Now]:
+        """Reset or step the slots, and return a function for each that gives its moment."""
+        return [repeat(moment).__next__ for moment in getattr(self, method)(slots, given)]
 
-    def reset(self, slot: int, env_seed: int, space_seed: int) -> list[Moment]:
-        env = self.pool[slot]
-        env.action_space.seed(space_seed)
-        obs, info = env.reset(seed=env_seed)
-        self._steps[slot] = 0
-        return [self._moment(slot, env, obs, 0.0, False, False, info)]
+    def reset(self, slots: Sequence[int], seeds: Sequence[tuple[int, int]]) -> list[Moment]:
+        moments = []
+        for slot, (env_seed, space_seed) in zip(slots, seeds, strict=True):
+            env = self.pool[slot]
+            env.action_space.seed(space_seed)
+            obs, info = env.reset(seed=env_seed)
+            self._steps[slot] = 0
+            moments.append(self._moment(slot, env, obs, 0.0, False, False, info))
+        return moments
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> list[Moment]:
+        envs = [self.pool.opened[slot] for slot in slots]
         if isinstance(self.pool.first, Accompanied):
-            self.pool.first.prepare([self.pool[slot] for slot in slots])
-        moments = []
-        for slot, action in zip(slots, actions, strict=True):
-            env = self.pool[slot]
-            moments.append(self._moment(slot, env, *env.step(action)))
-        return moments
+            self.pool.first.prepare(envs)
+        return [
+            self._moment(slot, env, *env.step(action))
+            for slot, env, action in zip(slots, envs, actions, strict=True)
+        ]
 
     def _moment(
         self, slot: int, env: Env, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> Moment:
         goes_on = not (terminated or truncated)
-        is_read = goes_on or isinstance(self.labeller, ToTheEnd)
         mask = action_mask(env, info) if self.masked and goes_on else None
         labels = NO_LABELS
         if self.labeller is not None:
+            is_read = goes_on or isinstance(self.labeller, ToTheEnd)
             if isinstance(self.labeller, AtEnd):
                 is_read = not goes_on or self._steps[slot] == self.labeller.max_steps
                 self._steps[slot] += 1
             labels = _copied(self.labeller(env, info, obs)) if is_read else labels
         earned = reward if type(reward) is float else np.asarray(reward, dtype=float).item()
         own = info.get(TEAMMATE_REWARDS)
-        return Moment(obs, earned, bool(terminated), bool(truncated), mask, labels, own)
+        # Twice as quick as Moment(...), in the innermost loop of all play.
+        return tuple.__new__(
+            Moment, (obs, earned, bool(terminated), bool(truncated), mask, labels, own)
+        )
 
 
 def _copied(labels: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -116,20 +126,20 @@ class Worker:
         theirs.close()
         self._awaited: deque[list[Moment]] = deque()
 
-    def ask(self, method: str, *args: Any) -> Callable[[], list[Moment]]:
+    def ask(self, method: str, slots: Sequence[int], given: Sequence[Any]) -> list[Now]:
         answer: list[Moment] = []
         self._awaited.append(answer)
-        self._talk(self._connection.send, (method, args))
+        self._talk(self._connection.send, (method, (slots, given)))
 
-        def wait() -> list[Moment]:
+        def wait(position: int) -> Moment:
             while not answer:
                 received = self._talk(self._connection.recv)
                 if isinstance(received, Exception):
                     raise received
                 self._awaited.popleft().extend(received)
-            return answer
+            return answer[position]
 
-        return wait
+        return [partial(wait, position) for position in range(len(slots))]
 
     def close(self) -> None:
         self._connection.close()

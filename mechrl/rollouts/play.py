@@ -3,8 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,7 +22,7 @@ from mechrl.core.output import Output
 from mechrl.core.tree import Tree
 from mechrl.rollouts.concepts import Labeller
 from mechrl.rollouts.environments import Env, EnvPool, EnvSource, require_fit
-from mechrl.rollouts.hosts import Moment, open_hosts
+from mechrl.rollouts.hosts import Moment, Now, open_hosts
 from mechrl.rollouts.workers import require_jobs
 
 Item = TypeVar("Item")
@@ -46,14 +45,14 @@ class Play:
         require_jobs(self.n_jobs)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Episode:
     """An episode under way. `now` gives what the agent will act on next, and may wait for it."""
 
     index: int
     slot: int
     generator: np.random.Generator
-    now: Callable[[], Moment]
+    now: Now
     step: int = 0
     ended: bool = False
     stepping: bool = False
@@ -98,6 +97,7 @@ class Player:
         self.running: list[Episode] = []
         self.diverged: dict[int, int] | None = None
         self._choose = chooser(agent, agent.act if act is None else act)
+        self._example = agent.network.example.obs
         self._states = agent.initial_state(pool.size)
         self._free_slots = list(range(pool.size))[::-1]
         self._fit_is_checked = False
@@ -111,12 +111,13 @@ class Player:
         slot = self._free_slots.pop()
         sequence = np.random.SeedSequence(self.seed, spawn_key=(index if key is None else key,))
         env_seed, space_seed, action_seed = (sequence.generate_state(3, np.uint64) >> 33).tolist()
-        answer = self._hosts[slot % len(self._hosts)].ask("reset", slot, env_seed, space_seed)
-        episode = Episode(index, slot, np.random.default_rng(action_seed), lambda: answer()[0])
-        self._write_states([slot], self.agent.initial_state(1))
+        (now,) = self._hosts[slot % len(self._hosts)].ask("reset", [slot], [(env_seed, space_seed)])
+        episode = Episode(index, slot, np.random.default_rng(action_seed), now)
+        if self.agent.recurrent:
+            self._write_states([slot], self.agent.initial_state(1))
         if not self._fit_is_checked:
             episode.now()  # An error in the environment itself is not a misfit.
-            require_fit(self.agent, self.pool.first, lambda: self._inputs([episode]))
+            require_fit(self.agent, self.pool.first, lambda: self.inputs([episode]))
             self._fit_is_checked = True
         self.running.append(episode)
         return episode
@@ -151,6 +152,11 @@ class Player:
         """Step `episodes` once, with the agent's actions or with `forced` ones."""
         return self._begin_step(episodes, forced)()
 
+    def repeat(self, episode: Episode, action: Tensor) -> None:
+        """Take a recorded action without asking the agent, whose memory is left behind."""
+        self._send([episode], _for_environment(action[None], self.pool.first))
+        _land([episode])
+
     def _drop(self, error: "_Diverged") -> None:
         if self.diverged is None:
             raise error
@@ -161,7 +167,7 @@ class Player:
     def _begin_step(
         self, episodes: Sequence[Episode], forced: Tensor | None = None
     ) -> Callable[[], Tick]:
-        inputs, labels = self._inputs(episodes), [episode.now().labels for episode in episodes]
+        inputs, labels = self.inputs(episodes), [episode.now().labels for episode in episodes]
         output = self.agent.run(self.agent.inputs(inputs), self.sites)
         _require_finite(inputs, output, episodes)
         # The agent chooses even when overruled, so that its random numbers keep their place.
@@ -170,32 +176,33 @@ class Player:
         self._send(episodes, _for_environment(actions, self.pool.first))
 
         def finish() -> Tick:
-            rewards, terminated, truncated = map(np.array, zip(*map(_land, episodes), strict=True))
+            rewards, terminated, truncated, own = _land(episodes)
             self._remember(episodes, output.state, actions, rewards)
-            outcome = (rewards, terminated, truncated, labels, _teammate_rewards(episodes))
+            outcome = (rewards, terminated, truncated, labels, own)
             return Tick(episodes, inputs, output, actions, *outcome)
 
         return finish
 
     def _send(self, episodes: Sequence[Episode], actions: Sequence[Any]) -> None:
+        count = len(self._hosts)
         for number, host in enumerate(self._hosts):
-            own = [i for i, each in enumerate(episodes) if each.slot % len(self._hosts) == number]
-            if own:
-                answer = host.ask(
-                    "step", [episodes[i].slot for i in own], [actions[i] for i in own]
-                )
-                for position, i in enumerate(own):
-                    episodes[i].now, episodes[i].stepping = partial(_nth, answer, position), True
+            own, taken = episodes, actions
+            if count > 1:
+                rows = [row for row, each in enumerate(episodes) if each.slot % count == number]
+                own, taken = [episodes[row] for row in rows], [actions[row] for row in rows]
+            answers = host.ask("step", [each.slot for each in own], taken) if own else []
+            for episode, now in zip(own, answers, strict=True):
+                episode.now, episode.stepping = now, True
 
-    def _inputs(self, episodes: Sequence[Episode]) -> Inputs:
+    def inputs(self, episodes: Sequence[Episode]) -> Inputs:
+        """What the agent will act on next."""
         moments = [episode.now() for episode in episodes]
-        obs = stack_observations(self.agent.network.example.obs, [moment.obs for moment in moments])
-        slots, steps, indices = torch.from_numpy(
-            np.array([(e.slot, e.step, e.index) for e in episodes]).T.copy()
-        )
+        obs = stack_observations(self._example, [moment.obs for moment in moments])
+        counts = np.array([[e.step for e in episodes], [e.index for e in episodes]])
+        state = tree.take(self._states, [e.slot for e in episodes])
         masks = [moment.mask for moment in moments if moment.mask is not None]
         mask = torch.from_numpy(np.stack(masks)) if masks else None
-        return Inputs(obs, tree.take(self._states, slots), mask, steps, indices)
+        return Inputs(obs, state, mask, torch.from_numpy(counts[0]), torch.from_numpy(counts[1]))
 
     def _remember(
         self, episodes: Sequence[Episode], state: Tree, actions: Tensor, rewards: np.ndarray
@@ -263,7 +270,7 @@ def stack_observations(example: Tree, observations: Sequence[Any]) -> Tree:
 def executable(chosen: Any, env: Env, batch: int) -> Tensor:
     space, actions = env.action_space, as_tensor(chosen).detach().cpu()
     shape = (batch, *(space.shape or ()))
-    if actions.numel() != np.prod(shape):
+    if actions.numel() != math.prod(shape):
         raise ValueError(f"act= must return actions of shape {shape}, not {tuple(actions.shape)}.")
     if isinstance(space, spaces.Box):
         bounded = np.clip(actions.double().numpy().reshape(shape), space.low, space.high)
@@ -278,26 +285,22 @@ def _for_environment(actions: Tensor, env: Env) -> Any:
     return sent.tolist() if isinstance(space, spaces.Discrete) else sent
 
 
-def _nth(answer: Callable[[], list[Moment]], position: int) -> Moment:
-    return answer()[position]
-
-
-def _land(episode: Episode) -> tuple[float, bool, bool]:
-    """Wait for the episode's step to be taken, and count it."""
-    moment = episode.now()
-    if not math.isfinite(moment.reward):
-        raise DivergedError(
-            f"The reward is {moment.reward} at step {episode.step} of episode {episode.index}."
-        )
-    episode.step += 1
-    episode.ended, episode.stepping = moment.terminated or moment.truncated, False
-    return moment.reward, moment.terminated, moment.truncated
-
-
-def _teammate_rewards(episodes: Sequence[Episode]) -> np.ndarray | None:
-    if episodes[0].now().teammate_rewards is None:
-        return None
-    return np.array([episode.now().teammate_rewards for episode in episodes])
+def _land(episodes: Sequence[Episode]) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
+    """Wait for the episodes' step and count it. Gives the rewards, endings and teammates' rewards."""
+    moments: list[Moment] = [episode.now() for episode in episodes]
+    _, rewards, terminated, truncated, _, _, own = zip(*moments, strict=True)
+    for episode, reward in (
+        () if math.isfinite(sum(rewards)) else zip(episodes, rewards, strict=True)
+    ):
+        if not math.isfinite(reward):
+            raise DivergedError(
+                f"The reward is {reward} at step {episode.step} of episode {episode.index}."
+            )
+    for episode, moment in zip(episodes, moments, strict=True):
+        episode.step += 1
+        episode.ended, episode.stepping = moment.terminated or moment.truncated, False
+    by_teammate = None if own[0] is None else np.array(own)
+    return np.array(rewards), np.array(terminated), np.array(truncated), by_teammate
 
 
 class _Diverged(DivergedError):
@@ -307,9 +310,11 @@ class _Diverged(DivergedError):
 
 
 def _require_finite(inputs: Inputs, output: Output, episodes: Sequence[Episode]) -> None:
-    parts = tree.named_leaves("obs", inputs.obs) | dict(output.cache or {})
-    for name, part in replace(output, cache=None).parts().items():
-        parts |= tree.named_leaves(name, part)
+    given = [("obs", inputs.obs), *(output.cache or {}).items(), *vars(output).items()]
+    parts: dict[str, Tensor] = {}
+    for name, x in given:
+        if x is not None and x is not output.cache:
+            parts |= {name: x} if isinstance(x, Tensor) else tree.named_leaves(name, x)
     for name, part in parts.items():
         if not part.is_floating_point() or math.isfinite(part.sum()):
             continue

@@ -111,7 +111,7 @@ class Recorder:
         return pool.size, min(filter(None, [self.play.max_steps, limit]), default=None)
 
     def _first_row(self) -> Rows:
-        (row,) = self.rows(Part(range(1), 1, 1))
+        (row,) = self.rows(Part(range(1), 1, 1, None))
         return row
 
     def _errand(self, store: Store) -> Callable[[Sequence[Part]], Iterator[tuple[int, Any]]]:

@@ -14,12 +14,13 @@ from mechrl.rollouts import storage
 from mechrl.rollouts.buffer import RowBuffer
 from mechrl.rollouts.columns import Keep
 from mechrl.rollouts.concepts import ConceptSource, time_order
-from mechrl.rollouts.environments import EnvPool, EnvSource, plain_name
+from mechrl.rollouts.environments import ENVS_AT_ONCE, EnvPool, EnvSource, plain_name
 from mechrl.rollouts.play import Play
 from mechrl.rollouts.recorder import Recorder, Rows
 from mechrl.rollouts.replay import replay
 from mechrl.rollouts.resume import Earlier
 from mechrl.rollouts.rollout import Rollout, row_bytes
+from mechrl.rollouts.schedule import GUESSED_LENGTH
 from mechrl.rollouts.totals import play_settings
 
 # Episodes run side by side, so some steps are played beyond those that are kept.
@@ -78,6 +79,9 @@ def _record(
     keep: Keep, play: Play, steps: int, concepts: ConceptSource, path: PathLike | None
 ) -> Rollout:
     with EnvPool(keep.agent, play.env, play.envs) as pool:
+        if play.envs is None and steps >= ENVS_AT_ONCE * GUESSED_LENGTH:
+            # So many steps repay the loading of more Atari games.
+            pool.resize(max(pool.size, ENVS_AT_ONCE))
         recorder = Recorder(keep, play, concepts, pool)
         settings = play_settings(keep.agent, pool, play.seed, play.act, play.max_steps)
         settings |= keep.settings() | {"obs_of": plain_name(pool.first)}

@@ -60,7 +60,7 @@ def replay(
 
 def _at_once(keep: Keep, rollout: Rollout) -> Iterator[Part]:
     widest = max(shape.numel() for shape in keep.agent.sites.values())
-    for span in rollout.spans(4 * widest):
+    for span in rollout.spans(16 * widest):  # A few megabytes for each layer stay in the cache.
         part = rollout[span]
         inputs = keep.agent.inputs(Inputs(part.obs, None, _mask(keep.agent, part), part.step))
         rows = torch.arange(span.start, span.start + len(part))
@@ -149,5 +149,5 @@ def _gathered(parts: Iterator[Part], steps: int) -> dict[str, Tensor]:
             require_memory(size, f"Replaying {steps:,} steps", "Stream it to disk with path=.")
             columns = {name: x.new_empty(steps, *x.shape[1:]) for name, x in part.items()}
         for name, values in part.items():
-            columns[name][rows] = values
+            columns[name].index_copy_(0, rows, values)
     return columns

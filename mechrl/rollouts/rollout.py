@@ -118,7 +118,8 @@ class Rollout:
 
     def site_column(self, name: str) -> str:
         """The key of a recorded site. The observation and the state count as recorded."""
-        if name in self.columns and name.startswith(("obs", "state")):
+        is_input = name in self.columns and name.startswith(("obs", "state"))
+        if is_input and f"sites/{name}" not in self.columns:  # As a site, it has the agent's edits.
             return name
         if f"sites/{name}" not in self.columns and self.agent and name in self.agent.sites:
             name = self.agent.sites.info(name).name
@@ -145,6 +146,8 @@ class Rollout:
         if not isinstance(column, Tensor):
             size = len(self) * row_bytes(column)
             require_memory(size, f"Reading {name}", "Take rollout[rows] first, or use batches().")
+        elif self.rows is not None:
+            return column.index_select(0, self.rows)
         return column[slice(None) if self.rows is None else self.rows]
 
     def column(self, name: str) -> Column:

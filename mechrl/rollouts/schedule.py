@@ -19,6 +19,7 @@ class Part(NamedTuple):
     episodes: range
     steps: int
     usual_length: float
+    longest: int | None
 
 
 def next_parts(left: int, episodes: int, steps: int, envs: int, longest: int | None) -> list[Part]:
@@ -34,9 +35,9 @@ def next_parts(left: int, episodes: int, steps: int, envs: int, longest: int | N
     else:
         count = min(left // longest // size, MOST_FIRST_PARTS) if longest else 0
     if left <= 2 * envs * STEPS_PER_ENV or (episodes and left < 1.5 * size * usual):
-        return [Part(range(episodes, sys.maxsize), left, usual)]
+        return [Part(range(episodes, sys.maxsize), left, usual, longest)]
     starts = range(episodes, episodes + max(count, 1) * size, size)
-    return [Part(range(start, start + size), left, usual) for start in starts]
+    return [Part(range(start, start + size), left, usual, longest) for start in starts]
 
 
 class Schedule:
@@ -73,15 +74,17 @@ class Schedule:
 
         The first running episode's place is exact, so nothing is planned only when all is done.
         """
-        episodes, steps, usual = self.part
+        episodes, steps, usual, longest = self.part
         if self._finished_count:
             usual = self.finished_steps / self._finished_count
         growth = 1.1 if self._finished_count or episodes.start else 2
-        needed, expected, before = [], 0.0, self._steps_before
+        needed, expected, before, most = [], 0.0, self._steps_before, longest or steps
+        usual = min(usual, most)
         for episode in running:
             if before[episode.index] + expected + episode.step < steps:
                 needed.append(episode)
-            expected += usual if usual > episode.step * growth else episode.step * growth
+            length = episode.step * growth
+            expected += usual if length < usual else length if length < most else most
         return needed, self._next_index in episodes and self.finished_steps + expected < steps
 
     def _skip_finished(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from mechrl.core.errors import NotApplicableError
-from mechrl.rollouts.environments import Env, env_name
+from mechrl.rollouts.environments import KEEP_OBSERVATIONS, Env, env_name
 from mechrl.rollouts.snapshots import layers_of, restore, snapshot
 
 # The method that gives the present observation: a user's or the maze's, MiniGrid's, and two of
@@ -34,8 +34,7 @@ def frames_stacked(env: Env) -> int:
 def can_observe(env: Env) -> bool:
     """Whether the present state can be shown without a step."""
     *wrappers, game = layers_of(env)
-    hides = any(_replaces_observations(x) or type(x).__name__ in KEEP_THE_PAST for x in wrappers)
-    return not hides and _observer(game) is not None
+    return not any(map(_may_hide, wrappers)) and _observer(game) is not None
 
 
 def observe(env: Env) -> Any:
@@ -44,8 +43,8 @@ def observe(env: Env) -> Any:
     observer = _observer(game)
     if observer is None or not can_observe(env):
         raise NotApplicableError(
-            f"{env_name(env)} shows its state only by stepping, as an emulator or a frame stack "
-            "does. Step it, or give a game of your own an observe() method."
+            f"{env_name(env)} shows its state only by stepping, as an emulator does, or a wrapper "
+            "with a step() of its own. Step it, or give a game of your own an observe() method."
         )
     obs = observer()
     for wrapper in reversed(wrappers):
@@ -86,6 +85,13 @@ class _Painted:
 
     def getScreenRGB(self, out: np.ndarray | None = None) -> np.ndarray:
         return np.positive(self._screen[..., None].repeat(3, -1), out=out)
+
+
+def _may_hide(layer: Any) -> bool:
+    """A `step` of the user's own may alter an observation in any state, even if not in this one."""
+    name = type(layer).__name__
+    is_known = name in KEEP_OBSERVATIONS or type(layer).step.__module__.startswith("gymnasium.")
+    return not is_known or name in KEEP_THE_PAST or _replaces_observations(layer)
 
 
 def _replaces_observations(layer: Any) -> bool:

@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-import torch
 from PIL import Image, ImageDraw
 
-from mechrl.core import tree
 from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.errors import DivergedError, NotApplicableError, require_memory, require_positive
 from mechrl.core.files import PathLike, replacing
-from mechrl.rollouts.environments import Env, EnvPool, EnvSource, env_name
+from mechrl.rollouts.branching import LocalPool, revisit
+from mechrl.rollouts.environments import Env, EnvSource, env_name
 from mechrl.rollouts.foraging import draw_foraging, is_foraging
 from mechrl.rollouts.play import Player, Tick
 from mechrl.rollouts.rollout import Rollout
@@ -49,7 +48,8 @@ def shots(
     act: Act | None = None,
 ) -> Iterator[Shot]:
     """Play one of `evaluate`'s episodes, and render the `wanted` steps and the end."""
-    with _on_camera(agent, env, seed, act) as (player, game):
+    with _on_camera(agent, env) as pool:
+        player, game = Player(agent, pool, seed, act), pool.first.unwrapped
         playing, earned, ending = player.start(episode), 0.0, ""
         while not ending:
             step, picture = playing.step, _render(game, side) if wanted(playing.step) else None
@@ -70,43 +70,22 @@ def pictures_of(agent: Agent, env: EnvSource, rows: Rollout, side: int = 320) ->
 
     Episodes are played again with their recorded actions, and must give the recorded observations.
     """
-    if "seed" not in rows.settings:
-        raise NotApplicableError("Only a rollout from mechrl.record can be played again.")
     require_memory(len(rows) * 4 * side**2, "These pictures", "Take fewer rows.")
-    whole, pictures = rows.whole, {}
-    episodes, steps = rows.episode, rows.step
-    with _on_camera(agent, env, rows.settings["seed"], "greedy") as (player, game):
-        for index in episodes.unique().tolist():
-            wanted, playing = set(steps[episodes == index].tolist()), player.start(index)
-            recorded = whole[whole.episode == index][: max(wanted) + 1]
-            for step, action in enumerate(recorded.actions.split(1)):
-                if step in wanted:
-                    pictures[index, step] = _render(game, side)
-                seen = player.advance([playing], forced=action).inputs.obs
-                if step in wanted and not _alike(seen, recorded[step : step + 1].obs):
-                    raise NotApplicableError(
-                        f"{env_name(game)} does not repeat step {step} of episode {index} from its "
-                        "seed, so its pictures would not be those of the recording."
-                    )
-            player.stop(playing)
-    return [pictures[key] for key in zip(episodes.tolist(), steps.tolist(), strict=True)]
-
-
-def _alike(first: tree.Tree, second: tree.Tree) -> bool:
-    return all(map(torch.equal, tree.leaves(first), tree.leaves(second)))
+    with _on_camera(agent, env) as pool:
+        visits = revisit(rows, pool, agent=agent)
+        pictures = {(index, step): _render(game.unwrapped, side) for index, step, game in visits}
+    return [pictures[key] for key in zip(rows.episode.tolist(), rows.step.tolist(), strict=True)]
 
 
 @contextmanager
-def _on_camera(
-    agent: Agent, env: EnvSource, seed: int, act: Act | None
-) -> Iterator[tuple[Player, Env]]:
-    with EnvPool(agent, env, 1) as pool:
+def _on_camera(agent: Agent, env: EnvSource) -> Iterator[LocalPool]:
+    with LocalPool(agent, env, 1) as pool:
         game = pool.first.unwrapped
         if "rgb_array" not in game.metadata.get("render_modes", ()) and not is_foraging(game):
             raise NotApplicableError(f"{env_name(game)} does not render pictures.")
         pool.on_exit.callback(setattr, game, "render_mode", game.render_mode)
         game.render_mode = "rgb_array"
-        yield Player(agent, pool, seed, act), game
+        yield pool
 
 
 def _render(game: Env, side: int) -> Image.Image:

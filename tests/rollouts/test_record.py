@@ -251,3 +251,9 @@ def test_interleaved_episodes_from_elsewhere_get_their_own_steps():
 def test_a_pictures_channels_are_told_by_its_shape(shape, axis):
     rollout = mechrl.Rollout.from_tensors({}, [0], obs=torch.zeros(1, *shape))
     assert rollout.channel_axis("obs") == axis
+
+
+def test_an_input_that_is_recorded_as_a_site_shows_its_edit():
+    rollout = mechrl.record(agent_of(Mlp()).edited(mechrl.Ablate("obs")), Countdown, 9, sites="obs")
+    assert not rollout["obs"].any()
+    assert rollout.obs.any()

@@ -227,3 +227,16 @@ def test_the_checksum_sees_every_part_of_an_observation():
     obs = {"image": np.zeros(3), "mission": "go"}
     others = [obs | {"mission": "stay"}, obs | {"image": np.eye(3)[1]}]
     assert len({checksum(each) for each in [obs, *others]}) == 3
+
+
+def test_a_wrapper_that_alters_only_some_observations_in_its_step_is_not_skipped():
+    class Clipping(gym.Wrapper):
+        def step(self, action):
+            obs, *rest = self.env.step(action)
+            return obs.clip(-1, 1), *rest
+
+    plain = gym.wrappers.ClipReward(mechrl.make_env("CartPole-v1"), 0, 1)
+    obs, _ = plain.reset(seed=0)
+    assert (mechrl.counterfactuals.observe(plain) == obs).all()
+    with pytest.raises(ValueError, match=r"a step\(\) of its own"):
+        mechrl.counterfactuals.observe(Clipping(plain))
