@@ -58,9 +58,10 @@ class SelfTalk(nn.Module):
     Causal Self-Talk: Roy, Kim and Rabinowitz, 2022 (arXiv 2211.09937). The call is
     `talk(obs, state) -> Output`, whose state is `{"memory": ..., "message": ...}`.
 
-    The policy is called as `policy(obs, memory)`, with the batch first in every tensor, and returns
-    `outputs`, named as in `mechrl.wrap`. `state` is one environment's initial memory, which is also
-    where a rollback goes. `hidden` is the width of the decoder's hidden layers.
+    The policy is called as `policy(obs, memory)`, and returns `outputs`, named as in `mechrl.wrap`.
+    `state` is one environment's initial memory, which is also where a rollback goes. `batch_axis` is
+    where the policy's memory has its batch: 1 for `nn.LSTM` and `nn.GRU`. In the state it is always
+    first. `hidden` is the width of the decoder's hidden layers.
 
     `hear` is where the message goes in. "state" adds a learned embedding to the memory's first tensor.
     That starts at zero, so it suits any policy as it is, trained or not. "obs" appends the message to
@@ -76,6 +77,7 @@ class SelfTalk(nn.Module):
         state: Tree,
         outputs: Sequence[str | None] = ("logits", "value", "state"),
         hear: Literal["state", "obs"] | None = "state",
+        batch_axis: int = 0,
         hidden: int = 64,
     ) -> None:
         super().__init__()
@@ -85,13 +87,13 @@ class SelfTalk(nn.Module):
         if hear not in ("state", "obs", None):
             raise UnknownNameError("place to hear at", hear, ("state", "obs"), "None works too.")
         initial = tree.map_leaves(lambda leaf: as_tensor(leaf).detach().clone(), state)
-        if "state" not in outputs or not tree.leaves(initial):
+        if "state" not in outputs or not _floats(initial):
             raise ValueError(
                 "Self-talk needs a recurrent policy: give one environment's initial memory as "
                 "state=, and name the next one 'state' in outputs=."
             )
         self.policy, self.vocabulary, self.outputs, self.hear = policy, vocabulary, outputs, hear
-        self._initial = initial
+        self._initial, self.batch_axis = initial, batch_axis
         sizes = [leaf.numel() for leaf in _floats(initial)]
         self.decoder = Decoder(sum(sizes), vocabulary.sizes, hidden)
         if hear == "state":
@@ -126,7 +128,8 @@ class SelfTalk(nn.Module):
             first = _floats(memory)[0]
             nudged = first + (message @ self.embedding).view(first.shape)
             memory = _with_first_float(memory, nudged)
-        return read_output(self.policy(obs, memory), self.outputs)
+        output = read_output(self.policy(obs, _moved(memory, 0, self.batch_axis)), self.outputs)
+        return replace(output, state=_moved(output.state, self.batch_axis, 0))
 
     def flat(self, memory: Tree, batch_axes: int = 1) -> Float[Tensor, "*batch width"]:
         """All of the memory's floats side by side."""
@@ -159,6 +162,12 @@ def channel_of(agent: Agent) -> SelfTalk:
 
 def _floats(memory: Tree) -> list[Tensor]:
     return [leaf for leaf in tree.leaves(memory) if leaf.is_floating_point()]
+
+
+def _moved(memory: Tree, source: int, destination: int) -> Tree:
+    if source == destination:
+        return memory
+    return tree.map_leaves(lambda leaf: leaf.movedim(source, destination).contiguous(), memory)
 
 
 def _with_first_float(memory: Tree, new: Tensor) -> Tree:

@@ -127,7 +127,8 @@ def _divergence(true: Output, other: Output) -> Float[Tensor, "batch *parts"]:
     if true.logits is not None:
         return kl_divergence(*(Categorical(logits=each.logits) for each in (true, other)))
     if true.mean is not None and true.std is not None:
-        return kl_divergence(*(Normal(each.mean, each.std) for each in (true, other)))
+        gaussians = (each.parts() for each in (true, other))
+        return kl_divergence(*(Normal(each["mean"], each["std"]) for each in gaussians))
     raise ValueError(
         "Distillation compares distributions, so the policy must return logits, or a mean and a "
         "std. For Q-values or a deterministic action, use reconstruction or rollbacks."

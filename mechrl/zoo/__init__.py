@@ -12,6 +12,7 @@ NAMES = {
     "memory-transformer": ("mechrl.zoo.memory", "load_transformer"),
     "maze": ("mechrl.zoo.maze", "load"),
     "maze-world-model": ("mechrl.zoo.fog", "load"),
+    "ducks": ("mechrl.zoo.ducks", "load"),
     "gridworld": ("mechrl.zoo.gridworld", "load"),
     "mastermind": ("mechrl.zoo.mastermind", "load"),
     "hypercube": ("mechrl.zoo.hypercube", "load"),
