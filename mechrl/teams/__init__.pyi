@@ -13,10 +13,10 @@ from .communication.replacement import swap_messages as swap_messages
 from .credit.agreement import Agreement as Agreement
 from .credit.agreement import agreement as agreement
 from .credit.attribution import attribute as attribute
+from .credit.importance import importance as importance
 from .credit.result import Credit as Credit
 from .credit.result import InteractionMap as InteractionMap
-from .credit.truth import importance as importance
-from .credit.truth import return_shares as return_shares
+from .credit.shares import return_shares as return_shares
 from .critic import Critic as Critic
 from .critics import Mixer as Mixer
 from .critics import Q as Q

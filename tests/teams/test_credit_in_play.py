@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import joblib
 import pytest
 import torch
 from gymnasium import spaces
@@ -65,6 +66,12 @@ def test_a_joint_reward_is_shared_equally_and_a_bystander_gets_none():
     assert_close(shares.values, shares.value[:, None] * torch.tensor([0.5, 0.5, 0]))
     assert_close(shares.interactions.values[:, 0, 1], shares.value)
     assert "blueorange" in shares.interactions.plot().to_json()
+
+
+def test_shares_depend_on_neither_the_batches_nor_the_workers():
+    shares = partial(teams.return_shares, patrol(dies={"b": 3}), episodes=2, absent="random")
+    with joblib.parallel_config("threading"):
+        assert_close(shares(envs=2, n_jobs=2).values, shares().values)
 
 
 def test_opponents_play_on_and_get_no_share():
