@@ -1,117 +1,24 @@
-"""Amortised Shapley values beside the FastSVERL recipe of Beechey and Şimşek (2025).
+"""The accuracy of amortised Shapley values, and the memory that fitting them takes.
 
-python -m benchmarks.shapley speed [seeds]   Mastermind-222 behaviour: time to the recipe's final error
 python -m benchmarks.shapley accuracy        errors on Mastermind-222 and -333 against exact values
 python -m benchmarks.shapley memory [steps [updates]]   Mastermind-463
 
-Errors are mean squares over distinct visited states, features and actions, as the authors report them.
+Errors are mean squares over distinct visited states, features and actions, as Beechey and Şimşek
+(2025) report them.
 """
 
 import resource
-import statistics
 import sys
 import time
-from functools import partial
-
-import torch
-from torch import nn
 
 import mechrl
-from benchmarks.timing import describe_machine, timed
+from benchmarks.timing import describe_machine
 from mechrl import shapley
 from mechrl.zoo import mastermind
-
-# The published settings for Mastermind-222.
-STATES, TRAINED_ON, BATCH, EPOCHS, WIDTH, RATE, HIDDEN = 10_000, 8000, 128, 50, 64, 2.5e-4, -2.0
-BUDGETS = (10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320)
-
-
-def network(inputs, outputs, *last):
-    layers = nn.Linear(inputs, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()
-    return nn.Sequential(*layers, nn.Linear(WIDTH, outputs), *last)
-
-
-def train(model, loss_of, after_epoch=lambda: None):
-    optimiser = torch.optim.Adam(model.parameters(), RATE, fused=True)
-    for _ in range(EPOCHS):
-        for rows in torch.randperm(TRAINED_ON).split(BATCH)[: TRAINED_ON // BATCH]:
-            optimiser.zero_grad()
-            loss_of(rows).backward()
-            optimiser.step()
-        after_epoch()
-
-
-def recipe(agent, obs, at, truth):
-    """The seconds so far and the error after each epoch of the Shapley model, scoring excluded.
-
-    It is spared the authors' call of the agent in each batch, and has torch's fused optimiser.
-    """
-    start, history = time.perf_counter(), []
-    policy, (features, actions) = agent(obs).logits.softmax(1), truth.shape[1:]
-    worth, values = network(features, actions, nn.Softmax(1)), network(features, features * actions)
-    sizes = torch.arange(1, features)
-
-    def worth_loss(rows):
-        present = torch.rand(len(rows), features) < 0.5
-        return nn.functional.mse_loss(worth(obs[rows].where(present, HIDDEN)), policy[rows])
-
-    def values_loss(rows):
-        present = torch.randperm(features) <= torch.multinomial(1 / (sizes * (features - sizes)), 1)
-        with torch.no_grad():
-            gain = worth(obs[rows].where(present, HIDDEN)) - empty
-        found = values(obs[rows]).view(-1, features, actions)[:, present].sum(1)
-        return nn.functional.mse_loss(found, gain)
-
-    @torch.no_grad()
-    def score():
-        nonlocal start
-        paused, found = time.perf_counter(), values(at).view(truth.shape)
-        found += ((worth(at) - empty - found.sum(1)) / features)[:, None]
-        history.append((paused - start, float((found - truth).square().mean())))
-        start += time.perf_counter() - paused
-
-    train(worth, worth_loss)
-    empty = worth(torch.full((1, features), HIDDEN)).detach()
-    train(values, values_loss, score)
-    return history
 
 
 def error(explainer, agent, at, truth):
     return float((explainer(agent, at).values - truth).square().mean())
-
-
-def ours(agent, rollout, at, truth, target, **options):
-    """The seconds of the whole of `fit`, its check included, on the first budget that is enough."""
-    for updates in BUDGETS:
-        job = partial(shapley.fit, agent, rollout, updates=updates, **options)
-        explainer, seconds = timed(job, repeats=2)
-        if error(explainer, agent, at, truth) <= target:
-            return seconds
-    return float("inf")
-
-
-def speed(seeds=3):
-    torch.optim.Adam(nn.Linear(1, 1).parameters())  # Its imports are no part of the recipe's time.
-    for ties in ("first", "uniform"):
-        agent, runs = mastermind.load(ties=ties), []
-        for seed in range(seeds):
-            torch.manual_seed(seed)
-            rollout = mechrl.record(agent, steps=STATES, seed=seed)
-            at = rollout.obs.unique(dim=0)
-            truth = shapley.exact(agent, rollout, at=at).values
-            history = recipe(agent, rollout.obs, at, truth)
-            whole, final = history[-1]
-            first = next(seconds for seconds, found in history if found <= final)
-            own = partial(ours, agent, rollout, at, truth, final, seed=seed)
-            share = final / float(truth.square().mean())
-            runs.append((share, whole, first, own(characteristic="model"), own()))
-        share, whole, first, model, usual = map(statistics.median, zip(*runs, strict=True))
-        print(
-            f"{ties} ties, medians of {seeds} seeds: the recipe ends at {share:.0%} of zero's error"
-        )
-        print(f"  recipe             {whole:6.3f} s, and first reaches that at {first:.3f} s")
-        print(f"  mechrl, two models {model:6.3f} s  {first / model:.0f}x")
-        print(f"  mechrl, default    {usual:6.3f} s  {first / usual:.0f}x")
 
 
 def accuracy(*sizes):
@@ -158,5 +65,5 @@ def memory(steps=20_000, updates=None):
 
 if __name__ == "__main__":
     describe_machine()
-    job, *numbers = sys.argv[1:] or ["speed"]
-    {"speed": speed, "accuracy": accuracy, "memory": memory}[job](*map(int, numbers))
+    job, *numbers = sys.argv[1:] or ["accuracy"]
+    {"accuracy": accuracy, "memory": memory}[job](*map(int, numbers))
