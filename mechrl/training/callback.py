@@ -41,6 +41,8 @@ class MonitorCallback(BaseCallback):
     TensorBoard log if there is one. Further calls of `learn` on the model extend the same history.
     """
 
+    _monitor: Monitor
+
     def __init__(self, env: EnvSource | Rollout = None, **options: Unpack[MonitorOptions]) -> None:
         super().__init__()
         for name in options.keys() - MonitorOptions.__annotations__.keys():
@@ -71,7 +73,7 @@ class MonitorCallback(BaseCallback):
             self._offset = max(self._reached - model.num_timesteps, 0)
             self._monitor.writer = self._monitor.writer if own else models
             return
-        options: MonitorOptions = {**self._options, "tensorboard": own or models}
+        options = self._options | {"tensorboard": own or models}
         self._monitor = Monitor(_wrapper(model), self._env, start=model.num_timesteps, **options)
         self._watched, self._offset = model, 0
 

@@ -91,17 +91,18 @@ class History(Result):
         """For each probe, its `change` from the first step to the last, greatest first.
 
         `emerged` is the step from which, to the end, the concept is `learned` and also surely above
-        its first score, on paired episodes. Untrained copies alone would not do: the run may have
-        been initialised in another way than they are.
+        its first score, on paired episodes and allowing for all of the probes. Untrained copies alone
+        would not do: the run may have been initialised in another way than they are.
         """
         import pandas as pd
 
         probes, rows = self._frame[self._frame["measure"] == "probe"], []
         if probes.empty:
             raise NotApplicableError("This history has no probes. Give the monitor concepts=.")
+        tests = sum(series.measure == "probe" for series in self.measurements[0].points())
         for (agent, concept), curves in probes.groupby(["agent", "concept"], sort=False):
             stages = list(self.dynamics(agent).scores.values())
-            change, low, high, surely = _changes(stages, concept)
+            change, low, high, surely = _changes(stages, concept, tests)
             for site, curve in curves.groupby("site", sort=False):
                 at, last = stages[0].sites.index(site), curve.iloc[-1]
                 has_risen = (surely[:, at] > 0) & (change[:, at] > SMALLEST_GAP)
@@ -144,12 +145,12 @@ class History(Result):
         return "\n".join([f"History: {span}", table, *reasons])
 
 
-def _changes(stages: Sequence[ProbeScores], concept: str) -> tuple[Tensor, ...]:
-    """Each stage's score minus the first, its interval, and its low end allowing for all sites."""
+def _changes(stages: Sequence[ProbeScores], concept: str, tests: int) -> tuple[Tensor, ...]:
+    """Each stage's score minus the first, its interval, and its low end allowing for `tests`."""
 
     def from_first(sums: Float[Tensor, "*batch stage site statistic"]) -> Tensor:
         scores = score(sums, stages[0].metrics[concept])
         return scores - scores[..., :1, :]
 
     sums = torch.stack([stage.tallies[concept][:, :, 0] for stage in stages], dim=1)
-    return *jackknife(sums, from_first), jackknife(sums, from_first, len(stages[0].sites))[1]
+    return *jackknife(sums, from_first), jackknife(sums, from_first, tests)[1]

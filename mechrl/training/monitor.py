@@ -136,7 +136,7 @@ class Monitor:
         self._pacer.run(everything=self._every is not None)
 
     def history(self) -> History:
-        """The run up to the present weights. Measurements that are still waiting are made now."""
+        """The run up to the last `update`. Measurements that are still waiting are made now."""
         self.update(self._step, force=True)
         self._pacer.run(everything=True)
         if not self._measurements:

@@ -10,8 +10,8 @@ from mechrl.core.charts import CONTROL, FINDING
 from mechrl.probes.representation_charts import CATEGORIES
 from mechrl.training.measurement import ALONE
 
-MOST_PROBE_PANELS = 9
-STEP_AXIS = alt.Axis(tickCount=4, tickMinStep=1, labelExpr="format(datum.value, '~s')")
+MOST_PROBE_PANELS, MOST_AGENTS = 9, 6
+STEP_AXIS = alt.Axis(tickCount=4, labelExpr="datum.value % 1 ? '' : format(datum.value, '~s')")
 TITLES = {
     "drift": "drift (1 - CKA with the start)",
     "dead": "share of units dead",
@@ -30,9 +30,12 @@ def history_chart(frame: pd.DataFrame) -> alt.TopLevelMixin:
     if probes.any():
         blocks.append(_probe_block(frame[probes], sites))
     if (layers := ~probes & ~credit).any():
-        groups = frame[layers].groupby(["agent", "measure"], sort=False)
+        agents = frame["agent"][layers].unique()
+        notes = [f"The first {MOST_AGENTS} of {len(agents)} agents: see select()."]
+        shown = frame[layers & frame["agent"].isin(agents[:MOST_AGENTS])]
+        groups = shown.groupby(["agent", "measure"], sort=False)
         panels = [_panel(x, _heading(a, TITLES[m]), "site", sites) for (a, m), x in groups]
-        blocks.append(_block(panels, "Drift and idle units", []))
+        blocks.append(_block(panels, "Drift and idle units", notes * (len(agents) > MOST_AGENTS)))
     if credit.any():
         names = frame["agent"][credit].unique().tolist()
         groups = frame[credit].groupby("measure", sort=False)
@@ -72,7 +75,7 @@ def _heading(agent: str, title: str) -> str:
 
 def _panel(
     curves: pd.DataFrame, title: str, by: str, names: Sequence[str], scale: alt.Scale | None = None
-) -> alt.LayerChart:
+) -> Any:
     palette: dict[str, Any] = (
         {"range": CATEGORIES} if len(names) <= len(CATEGORIES) else {"scheme": "viridis"}
     )

@@ -104,8 +104,9 @@ def test_scores_and_drift_are_those_of_the_methods_on_checkpoints():
     first = agent.with_weights(agent.network.step.copy_of_weights())
     rollout = mechrl.record(first, steps=128, max_steps=1)
     labels = {"sum": rollout.obs[:, :2].sum(1)}
-    monitor = Monitor(agent, rollout, concepts=labels, every=20)
-    learn_first_entry(net, monitor, 20)
+    monitor = Monitor(agent, rollout, concepts=labels, overhead=1e-9)
+    learn_first_entry(net, None, 20)
+    monitor.update(20)
     history = monitor.history()
 
     expected = probes.dynamics({"0": first, "20": agent}, rollout, labels).to_frame()
