@@ -1,7 +1,7 @@
 """Faster equals of torch's default kernels."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -158,15 +158,6 @@ def view(tensor: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
 def any_along(flags: Bool[Tensor, "*shape"], axis: int) -> Bool[Tensor, "*rest"]:
     """`any`, which is far slower."""
     return flags.view(torch.uint8).amax(axis).bool()
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Spare each chunk of work the page faults of memory that the last one gave back to the system.
-
-    glibc keeps up to twice the largest block under 32 MB that it has seen freed (mallopt(3)).
-    """
-    torch.empty(30_000_000, dtype=torch.uint8)
 
 
 def _has_onednn() -> bool:

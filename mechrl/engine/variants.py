@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.agent import Agent
+from mechrl.core.allocator import keep_freed_memory
 from mechrl.core.edits import Edit
 from mechrl.core.errors import DivergedError
 from mechrl.core.inputs import Context, Inputs
@@ -21,7 +22,6 @@ from mechrl.engine.blocks import row_blocks, run_in_blocks, with_leaves
 from mechrl.engine.capture import recall_or_capture
 from mechrl.engine.changes import Changes, Entries, Replacements
 from mechrl.engine.graph import Ref, SiteEdits
-from mechrl.engine.kernels import keep_freed_memory
 from mechrl.engine.rerun import Change, Rerun
 from mechrl.engine.sparse import COPIES
 

@@ -158,8 +158,8 @@ class Worker:
 def open_hosts(pool: EnvPool, labeller: Labeller | None, masked: bool) -> Sequence[Host | Worker]:
     """Workers if the pool is worth them, which it then closes; else this process."""
     host, cores = Host(pool, labeller, masked), cpu_count() if pool.suits_workers else 1
-    count = min(cores, pool.size // 2)
-    if cores < 2 or count < 1 or IN_A_WORKER.get() or multiprocessing.current_process().daemon:
+    count = min(cores - 1, pool.size // 2)  # The agent is the slowest, and needs a core to itself.
+    if count < 1 or IN_A_WORKER.get() or multiprocessing.current_process().daemon:
         return [host]
     workers: list[Worker] = []
     for _ in range(count):

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from mechrl.core import tree
 from mechrl.core.actions import Act, Generators
 from mechrl.core.agent import Agent
+from mechrl.core.allocator import keep_freed_memory
 from mechrl.core.errors import DivergedError, UnknownNameError, require_positive
 from mechrl.core.inputs import Inputs, as_tensor, wants_second_argument
 from mechrl.core.output import Output
@@ -92,6 +93,7 @@ class Player:
     ) -> None:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed must be a whole number of at least 0, but got {seed!r}.")
+        keep_freed_memory()
         self.agent, self.pool, self.seed = agent, pool, seed
         self.sites, self._hosts = sites, open_hosts(pool, labeller, agent.actions.masked)
         self.running: list[Episode] = []

@@ -53,12 +53,11 @@ class Snapshot:
 def snapshot(env: Any, obs: Any = None, state: Tree = None, *, verify: bool = True) -> Snapshot:
     """Save a Gymnasium or PettingZoo environment with its wrappers and random generators.
 
-    Args:
-        obs: The latest observation, for `restore` to hand back.
-        state: The agent's memory, likewise.
-        verify: If any of the environment's code is not known to copy exactly, play on before
-            and after a restore, and raise `InexactError` if the two differ. `restore` then raises
-            it too, if a closure, global or class attribute that the code uses has changed.
+    `obs`, the latest observation, and `state`, the agent's memory, are kept for `restore` to hand back.
+
+    With `verify`, an environment whose code is not all known to copy exactly is played on before and
+    after a restore, and `InexactError` is raised if the two differ. `restore` then raises it too, if a
+    closure, global or class attribute that the code uses has changed.
     """
     layers = _saved_layers(env)
     bottom, file = layers[-1], io.BytesIO()

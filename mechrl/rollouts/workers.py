@@ -6,11 +6,12 @@ order. That is what keeps a result the same on any number of them.
 
 import io
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
@@ -24,6 +25,7 @@ TASKS_PER_WORKER, MOST_PARTS_IN_A_TASK, ATTEMPTS = 4, 8, 3
 IN_A_WORKER = ContextVar("in one of joblib's workers", default=False)
 RAISED_THERE = "This was raised in a worker. n_jobs=1 runs the same in this process."
 LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+CACHED_FUNCTION = type(cache(len))
 
 
 def spread(
@@ -132,9 +134,7 @@ def _pack(value: Any) -> bytes:
 
     class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            """A lock guards one process's threads, so each copy gets its own."""
-            make = LOCKS.get(type(value))
-            return super().reducer_override(value) if make is None else (make, ())
+            return _made_afresh(value) or super().reducer_override(value)
 
     file = io.BytesIO()
     try:
@@ -146,6 +146,18 @@ def _pack(value: Any) -> bytes:
             "uses it, or pass n_jobs=1."
         ) from error
     return file.getvalue()
+
+
+def _made_afresh(value: Any) -> tuple[Any, ...] | None:
+    """A lock belongs to one process, and so does the cache of a function that cannot be imported."""
+    if type(value) in LOCKS:
+        return LOCKS[type(value)], ()
+    if type(value) is not CACHED_FUNCTION:
+        return None
+    module = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)
+    if module is not None and "<locals>" not in value.__qualname__:
+        return None
+    return lru_cache(**value.cache_parameters()), (value.__wrapped__,)
 
 
 def _unpack(packed: bytes) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.agent import Agent
+from mechrl.core.allocator import keep_freed_memory
 from mechrl.core.edits import Edit
 from mechrl.core.errors import DivergedError, require_memory
 from mechrl.core.inputs import Context, as_tensor
@@ -19,7 +20,6 @@ from mechrl.core.output import Output
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks, run_in_blocks, run_rows, with_leaves
-from mechrl.engine.kernels import keep_freed_memory
 from mechrl.engine.variants import Variants, chunk_rows
 from mechrl.saliency.result import Saliency
 

@@ -153,13 +153,32 @@ def test_atari_is_the_same_with_forked_hosts_and_in_workers(monkeypatch):
     assert_same_rows(mechrl.record(agent, n_jobs=2, **options), mechrl.record(agent, **options))
 
 
-def test_a_team_and_a_stable_baselines3_model_can_be_sent(threads):
+def test_a_team_a_cached_solver_and_a_stable_baselines3_model_can_be_sent(threads):
     from stable_baselines3 import PPO
 
-    for agent in (mechrl.load("spread"), mechrl.wrap(PPO("MlpPolicy", "CartPole-v1", seed=0))):
+    model = PPO("MlpPolicy", "CartPole-v1", seed=0)
+    for agent in (mechrl.load("spread"), mechrl.load("mastermind"), mechrl.wrap(model)):
         options = {"episodes": 2, "envs": 1, "max_steps": 5}
         alone, together = (mechrl.evaluate(agent, n_jobs=n, **options) for n in (1, 2))
         assert together.to_frame().equals(alone.to_frame())
+
+
+@pytest.mark.parametrize("method", ["knockout", "amnesic", "masked_play", "fidelity", "diverging"])
+def test_trials_of_several_arms_are_the_same_on_workers(threads, method):
+    agent = agent_of(Mlp(), act="sample", env=Countdown)
+    rollout = mechrl.record(agent, steps=100, sites="fc1")
+    nan_at_step_4 = mechrl.Edit("fc1", lambda x: x * torch.nan, when=range(4, 5))
+    trial = {
+        "knockout": lambda: partial(mechrl.patching.knockout, agent, rollout, "fc1", [0, 1]),
+        "amnesic": lambda: partial(mechrl.probes.amnesic, agent, rollout, "fc1", "obs[2]"),
+        "masked_play": lambda: partial(mechrl.saliency.masked_play, agent),
+        "fidelity": lambda: partial(
+            mechrl.sae.evaluate, mechrl.sae.train(rollout, features=8, k=2, samples=256), rollout
+        ),
+        "diverging": lambda: partial(mechrl.steering.sweep, agent, nan_at_step_4, None, [1]),
+    }[method]()
+    alone, together = (trial(episodes=4, envs=3, n_jobs=n).returns for n in (1, 3))
+    assert_close(together, alone, **EXACTLY)
 
 
 def test_a_worker_computes_on_one_thread(request):

@@ -14,8 +14,8 @@ import mechrl
 
 
 @pytest.fixture(autouse=True)
-def two_cores(monkeypatch):
-    monkeypatch.setattr("mechrl.rollouts.hosts.cpu_count", lambda: 2)
+def three_cores(monkeypatch):
+    monkeypatch.setattr("mechrl.rollouts.hosts.cpu_count", lambda: 3)
 
 
 def test_workers_give_the_rollout_of_one_process(tmp_path, request):

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mechrl.core import tree
+from mechrl.core.allocator import keep_freed_memory
 from mechrl.engine import kernels
 from mechrl.engine.coalitions import Present, Worths, blocks
 from mechrl.teams.credit.baselines import Reference
@@ -120,6 +121,6 @@ def _is_plain(tensor: Tensor) -> bool:
 def games(subject: Subject, reference: Reference, masks: Masks) -> Iterator[CriticGame]:
     """The states a block at a time, so that memory does not grow with states times draws."""
     reference.require(masks.owned)
-    kernels.keep_freed_memory()
+    keep_freed_memory()
     for states in blocks(len(subject), min(MOST_PAIRS // reference.draws, MOST_STATES)):
         yield CriticGame(subject, reference, masks, states)
