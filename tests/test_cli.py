@@ -18,6 +18,7 @@ from tests.support.environments import Countdown
 from tests.support.networks import NETWORKS, agent_of
 
 def make_agent():
+    torch.manual_seed(0)
     return agent_of(NETWORKS["gru"](), act="sample", name="</title><b>mine")
 
 def make_env():
@@ -113,9 +114,8 @@ def test_the_code_on_a_page_runs_by_itself_and_prints_the_pages_numbers(run, arg
     printed = run_code(html.unescape(re.search("(?s)<pre>(.*?)</pre>", first)[1]))
     shown = re.findall(r'class="value">(.*?)<', first)
     assert len(shown) > 1
-    assert [float(x) for x in shown] == pytest.approx(
-        [x[0] for _, x in printed], rel=0.01, abs=0.06
-    )
+    for text, (_, numbers) in zip(shown, printed, strict=True):
+        assert abs(float(text) - numbers[0]) <= 0.51 / 10 ** len(text.partition(".")[2])
     assert f"mechrl {arguments}" in page
     assert ("Countdown does not render pictures" in page) == ("mine.py" in arguments)
 

@@ -71,23 +71,28 @@ def command_line() -> str:
 
 def require_writable(path: Path, suffixes: Collection[str]) -> None:
     """Say so before the slow work, and never write over a checkpoint or a script by mistake."""
-    for each in (path, path.resolve()):  # Saving follows links.
-        if each.suffix.lower() not in suffixes:
-            raise ValueError(f"The output must end in {' or '.join(suffixes)}, but is {each}.")
-        if each.is_dir() or not each.parent.is_dir():
-            raise ValueError(f"Cannot write {each}: it is a folder, or its folder does not exist.")
+    _require_place(path, suffixes)
+    _require_place(path.resolve(), suffixes)  # Saving follows links.
+
+
+def _require_place(path: Path, suffixes: Collection[str]) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"The output must end in {' or '.join(suffixes)}, but is {path}.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"Cannot write {path}: it is a folder, or its folder does not exist.")
 
 
 def require_safe_output(output: Path | None, inputs: Collection[str]) -> None:
     """Results share a suffix with weights and shards, and a factory may load weights from anywhere."""
     if output is None:
         return
-    require_writable(output, RESULT_SUFFIXES)
+    _require_place(output, RESULT_SUFFIXES)
     written = output.resolve()
     for text in inputs:
         given = Path(text).expanduser().resolve()
         if written == given or (written.parent == given and (given / "manifest.json").is_file()):
             raise ValueError(f"Writing {output} could damage {text}. Choose a file elsewhere.")
+    _require_place(written, RESULT_SUFFIXES)
     if written.exists() and written.suffix.lower() == ".safetensors":
         try:
             mechrl.load_result(written)

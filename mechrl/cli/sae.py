@@ -82,7 +82,7 @@ def sae(
     rollout = MECHRL.record(player, game, steps, **kept, **play, seed=seed).named("rollout")
     if not learned:
         options = {"kind": kind, "features": features, "k": k, "target": target, "samples": samples}
-        options["checkpoint"] = work and str(work / "checkpoint.safetensors")
+        options["checkpoint"] = str(work / "checkpoint.safetensors") if work else None
         chosen = {name: x for name, x in options.items() if x is not None}
         learned = MECHRL.sae.train(rollout, site, **chosen, seed=seed).named("sae")
     typer.echo(repr(learned.actual))

@@ -1,6 +1,6 @@
 """Running a report's analyses, in the order of the page."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, Literal, NamedTuple
@@ -127,7 +127,7 @@ def analyse(
     return Report(title, panels, study.timeline, notes, skipped, _settings(study))
 
 
-def _never_tried(study: Study) -> Mapping[str, str]:
+def _never_tried(study: Study) -> dict[str, str]:
     skipped = {"Teammate credit": "This is one agent, and credit is shared out in a team."}
     if isinstance(study.agent.actual, Team):
         skipped = {

@@ -1,6 +1,6 @@
 """How much a report does, so that the default one takes under a minute.
 
-It goes by the agent's size and not by the clock, so the same seed gives the same report anywhere.
+It goes by the agent's size and not by the clock, so every machine runs the same analyses.
 """
 
 import math
@@ -17,25 +17,24 @@ MOST_EPISODES = 30
 
 @dataclass(frozen=True)
 class Budget:
-    """Steps to record, and episodes to play for each intervention, with their length.
-
-    `share` scales the number of states that each analysis reads, and `entries` limits the layers that
-    are read. Where steps are cheap, it is `ample`: there is time for more tests in play and more maps.
-    """
+    """Steps to record, and episodes to play for each intervention, with their length."""
 
     steps: int
     episodes: int
     max_steps: int
-    share: float = 1.0
+    # Where steps are cheap, there is time for more tests in play and more saliency maps.
     ample: bool = False
+    # States for each sweep, frames for the timeline, and the most entries of layers to read.
+    states: int = 128
+    frames: int = 200
     entries: float = 12_000
     coalition_steps: float = 16_000
-
-    def some(self, count: int) -> int:
-        return round(count * self.share)
+    # Whether to try the saliency methods that take many passes for one map.
+    perturbs: bool = True
 
     def in_full(self) -> "Budget":
-        return replace(self, share=1.0, ample=True, entries=math.inf, coalition_steps=math.inf)
+        unlimited = Budget(self.steps, self.episodes, self.max_steps, ample=True)
+        return replace(unlimited, entries=math.inf, coalition_steps=math.inf)
 
     def episodes_like(self, rollout: Rollout) -> int:
         """Short episodes leave time for more of them."""
@@ -47,20 +46,20 @@ class Budget:
 FOR_TEAMS = Budget(2500, 20, 200, ample=True)
 SMALL = Budget(15_000, 12, 500, ample=True)
 MEDIUM = Budget(4000, 8, 250)
-LARGE = Budget(2400, 6, 200, share=0.5)
-HUGE = Budget(1000, 4, 100, share=0.25)
+LARGE = Budget(2400, 6, 200, states=64, frames=120)
+HUGE = Budget(1000, 4, 125, states=16, frames=120, entries=4000, perturbs=False)
 
 
 def budget_for(agent: Agent, env: EnvSource) -> Budget:
-    """A step's cost follows the number of entries that it reads and computes."""
+    """A step's cost follows the entries that it reads and computes, and whether it takes batches."""
     if isinstance(agent, Team):
         return FOR_TEAMS
-    example = agent.network.example
+    example, is_batched = agent.network.example, agent.network.batched
     seen = sum(leaf[0].numel() for leaf in tree.leaves((example.obs, example.state)))
     hidden = sum(agent.sites[layer].numel() for layer in agent.sites.layers)
     if seen + hidden <= 2000:
         with EnvPool(agent, env, 1) as pool:
-            return SMALL if agent.network.batched and not is_atari(pool.first) else MEDIUM
-    if hidden <= 12_000 and agent.network.batched:
-        return MEDIUM
-    return LARGE if hidden <= 100_000 else HUGE
+            return LARGE if not is_batched else MEDIUM if is_atari(pool.first) else SMALL
+    if hidden > 100_000 or not is_batched:
+        return HUGE
+    return MEDIUM if hidden <= 12_000 else LARGE

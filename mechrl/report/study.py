@@ -19,7 +19,7 @@ from mechrl.rollouts.rollout import Rollout
 from mechrl.steering.directions import acting_layers
 from mechrl.teams import Team
 
-FRAMES, MOST_SITES, GLIMPSE = 200, 8, 32
+MOST_SITES, GLIMPSE = 8, 32
 
 
 class Study:
@@ -64,7 +64,7 @@ class Study:
             "max_steps": budget.max_steps,
             "seed": seed + 1,
         }
-        self.clips = first_episodes(self.rollout.actual, budget.some(FRAMES))
+        self.clips = first_episodes(self.rollout.actual, budget.frames)
 
     @property
     def last_site(self) -> str:
@@ -93,7 +93,7 @@ class Study:
         sites = self.agent.actual.sites
         spaced = torch.linspace(len(layers) - 1, 0, MOST_SITES).round().long().tolist()
         wanted = dict.fromkeys([self.site or acting[-1], *(layers[at] for at in spaced)])
-        kept, entries = [], 0
+        kept, entries = list[str](), 0
         for layer in sorted(wanted, key=lambda x: x not in acting and x != self.site):
             if not kept or entries + sites[layer].numel() <= self.budget.entries:
                 kept.append(layer)

@@ -69,7 +69,7 @@
     const ends = low === high ? `always ${format(low)}` : `from ${format(low)} to ${format(high)}`;
     const legend = add(figure, "figcaption", { textContent: `${caption(title, series)}, ${ends}` });
     const chart = draw(figure, "svg", { viewBox: `-0.5 -8 ${frames.length} 116`, preserveAspectRatio: "none" });
-    if (low < 0 && high > 0) draw(chart, "path", { d: `M-1 ${100 - place(0)}H${frames.length}`, stroke: "#d8dee4" });
+    if (low < 0 && high > 0) draw(chart, "path", { d: `M-0.5 ${100 - place(0)}h${frames.length}`, stroke: "#d8dee4" });
     // Examples are moments of different episodes, so they are dots and not a line.
     const isRun = frames.every((frame, at) => !at || data.rows[frame] === data.rows[frames[at - 1]] + 1);
     const labels = series.names.map((_, column) => {

@@ -18,10 +18,11 @@ READABILITY = """() => {
   const zoom = ({ a, b } = { a: 1, b: 0 }) => Math.hypot(a, b);
   const size = (x) => parseFloat(getComputedStyle(x).fontSize) * zoom(x.getScreenCTM?.());
   const scrolled = (x) => x.closest(".chart:not(.fits), .scrolls");
+  const sticksOut = (x) => !scrolled(x) && x.getBoundingClientRect().right > innerWidth;
   return [
     Math.min(...worded.filter((x) => !x.closest("svg")).map(size)),
     Math.min(...worded.filter((x) => x.closest(".role-axis-label, .role-title")).map(size)),
-    seen.filter((x) => !scrolled(x) && x.getBoundingClientRect().right > innerWidth).length,
+    seen.filter(sticksOut).map((x) => x.outerHTML),
   ];
 }"""
 
@@ -136,7 +137,7 @@ def test_a_page_is_readable_at_both_widths_and_its_names_stay_text(browse, pages
         text, in_charts, sticking_out = page.evaluate(READABILITY)
         assert text >= 11
         assert in_charts >= 7
-        assert (sticking_out, page.evaluate("document.documentElement.scrollWidth")) == (0, width)
+        assert (sticking_out, page.evaluate("document.documentElement.scrollWidth")) == ([], width)
         assert page.locator(".panel:has(.chart:visible)").count() == len(full_report(kind).panels)
     assert page.locator("b").count() == 0
     for part in ("#findings", "#moment", ".chart:visible", ".scrolls"):

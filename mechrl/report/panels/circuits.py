@@ -7,8 +7,6 @@ from mechrl.report.page import Panel
 from mechrl.report.study import Study
 from mechrl.report.tracing import MECHRL, Traced, estimate, finding, panel
 
-PAIRS, CIRCUIT_STATES = 128, 256
-
 
 def channels(study: Study) -> Iterator[Panel]:
     sites = study.agent.actual.sites
@@ -48,7 +46,7 @@ def knockout(study: Study) -> Iterator[Panel]:
 
 
 def _sweep(study: Study, sites: list[str], seed: int) -> Traced:
-    pairs = MECHRL.patching.pairs_by_action(study.rollout, study.budget.some(PAIRS), seed=seed)
+    pairs = MECHRL.patching.pairs_by_action(study.rollout, study.budget.states, seed=seed)
     clean, corrupt = pairs.unpacked("clean", "corrupt")
     return MECHRL.patching.sweep(study.agent, clean, corrupt, sites=sites).named("effects")
 
@@ -75,7 +73,7 @@ def _patching(effects: Traced, site: str, chosen: list[int]) -> Panel:
 
 
 def circuit(study: Study) -> Iterator[Panel]:
-    rows = study.spread(study.budget.some(CIRCUIT_STATES))
+    rows = study.spread(2 * study.budget.states)  # Half of them are held out.
     options = {"sites": study.acting_sites, "by": "node", "seed": study.seed}
     study.circuit = MECHRL.patching.find_circuit(study.agent, rows, **options).named("circuit")
     own, random = study.circuit.faithfulness, study.circuit.random_faithfulness

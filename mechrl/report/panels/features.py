@@ -13,7 +13,9 @@ from mechrl.report.tracing import MECHRL, Traced, finding, interval, panel
 from mechrl.sae import Cards
 from mechrl.sae.training import FEATURES_PER_ENTRY, USUAL_K
 
-SAMPLES, MOST_PASSES, MOST_FEATURES, CARDS = 200_000, 50, 1024, 12
+SAMPLES, MOST_PASSES, MOST_FEATURES = 200_000, 50, 1024
+# A card's examples join the timeline, and must not outnumber its episode's frames.
+FRAMES_FOR_A_CARD = 16
 # A smaller share of a report's few episodes would leave one, and so no interval.
 HELD_OUT = 0.25
 
@@ -54,7 +56,9 @@ def dictionary(study: Study) -> Iterator[Panel]:
     )
     yield panel("Its sparse dictionary", [found], rebuilt, caption)
     given = (study.agent, study.env, study.dictionary, rollout)
-    shown = feature_cards(*given, study.budget.some(CARDS), study.seed, on_timeline=True)
+    shown = feature_cards(
+        *given, study.budget.frames // FRAMES_FOR_A_CARD, study.seed, on_timeline=True
+    )
     study.clips |= {clip_name(card): card.examples["row"] for card in cast(Cards, shown.result)}
     yield shown
 

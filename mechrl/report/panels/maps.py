@@ -18,10 +18,11 @@ from mechrl.rollouts.team_env import ACTIVE
 from mechrl.saliency import Ranking, Saliency
 from mechrl.saliency.drawing.overlays import BACKDROP, LOWERS, RAISES
 from mechrl.saliency.faithfulness.maps import wants_boxes
-from mechrl.saliency.faithfulness.ranking import CONTROL, QUICK_ROWS
+from mechrl.saliency.faithfulness.ranking import CONTROL
 from mechrl.teams.team import require_team
 
 METHODS_SHOWN, MOST_TEAMMATES, BARS_FOR_A_TEAMMATE = 3, 4, 6
+ONE_PASS = ["gradient", "input_x_gradient", "lrp"]
 
 
 def ranked_maps(study: Study) -> Iterator[Panel]:
@@ -36,7 +37,12 @@ def ranked_maps(study: Study) -> Iterator[Panel]:
         )
         heads = saliency.actor_and_critic(study.agent.actual, shown, method, **boxes)
         for head, found in heads.items():
-            _add(view, f"{head.capitalize()}'s saliency", found, screens and screens.pictures)
+            _add(
+                view,
+                f"{head.capitalize()}'s saliency",
+                found,
+                screens.pictures if screens else None,
+            )
         study.timeline.views[method] = view
 
 
@@ -54,7 +60,10 @@ def teammates_maps(study: Study) -> Iterator[Panel]:
 
 
 def _ranking(study: Study, agent: Traced, rollout: Traced) -> Traced:
-    options = {"rollout": rollout, "rows": study.budget.some(QUICK_ROWS), "seed": study.seed}
+    options = {"rollout": rollout, "rows": study.budget.frames // 4, "seed": study.seed}
+    if not study.budget.perturbs:
+        options["methods"] = ONE_PASS
+        study.skipped["Saliency by other methods"] = "They are slow here, and --full adds them."
     ranking = MECHRL.saliency.benchmark(agent, study.env, quick=True, **options).named("ranking")
     study.skipped |= {f"Saliency by {name}": why for name, why in ranking.actual.skipped.items()}
     return ranking

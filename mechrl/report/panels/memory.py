@@ -10,14 +10,14 @@ from mechrl.report.timeline import Series
 from mechrl.report.tracing import MECHRL, Traced, finding, interval, panel
 from mechrl.saliency.memory.horizon import MOSTLY
 
-DECISIONS, LONGEST_SHOWN = 128, 32
+LONGEST_SHOWN = 32
 
 
 def horizon(study: Study) -> Iterator[Panel]:
     agent, seed = study.agent.actual, study.seed
     if not agent.recurrent:
         raise NotApplicableError("The agent keeps no state from one step to the next.")
-    rows = study.spread(round(study.budget.some(DECISIONS) * study.budget.share))
+    rows = study.spread(study.budget.states // (1 if study.budget.ample else 4))
     found = MECHRL.saliency.drop_frames(study.agent, rows, draws=1, seed=seed).named("horizon")
     caption = (
         f"For {len(rows.actual)} decisions, each earlier observation is swapped in turn for that of "

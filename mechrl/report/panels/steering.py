@@ -17,7 +17,6 @@ from mechrl.rollouts.concepts import KNOWN_ONLY_AFTERWARDS
 # Where the agent is: the concepts in which steering shows most plainly.
 OWN_POSITION = ("player_y", "player_x", "cart_position")
 ALL_STRENGTHS, BOTH_WAYS = (-1.0, -0.5, 0.5, 1.0), (-1.0, 1.0)
-VIDEO_STEPS = 200
 
 
 def curve(study: Study) -> Iterator[Panel]:
@@ -80,7 +79,7 @@ def _video(study: Study, direction: Direction, swept: steering.SteeringCurve) ->
     if not changes.max() > 0:
         return ""
     steered = agent.edited(Steer(direction, strength=strength))
-    longest = min(study.budget.some(VIDEO_STEPS), study.budget.max_steps)
+    longest = min(study.budget.frames, study.budget.max_steps)
     options = {"seed": study.play["seed"], "max_steps": longest}
     with suppress(NotApplicableError):  # The timeline's pictures fail alike, and give the reason.
         names = ("original", f"strength {strength:+g}")
