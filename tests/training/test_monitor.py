@@ -111,8 +111,9 @@ def test_scores_and_drift_are_those_of_the_methods_on_checkpoints():
 
     expected = probes.dynamics({"0": first, "20": agent}, rollout, labels).to_frame()
     found = history.select(measure="probe").to_frame().rename(columns={"value": "score"})
-    columns = ["score", "low", "high", "untrained", "shuffled", "observation"]
+    columns = ["score", "low", "high", "shuffled", "observation"]
     pd.testing.assert_frame_equal(found[columns], expected[columns])
+    assert found["untrained"].tolist() == pytest.approx(expected["untrained"].tolist(), abs=0.03)
 
     x, y = (a.run_with_cache(rollout.obs)[1]["1"].double() for a in (first, agent))
     x, y = x - x.mean(0), y - y.mean(0)

@@ -121,6 +121,14 @@ def test_controls_see_observations_as_they_are_normalised_at_each_step():
     assert history.emergence()["emerged"].isna().all()
 
 
+def test_an_even_concept_that_any_update_reveals_has_not_emerged():
+    callback = MonitorCallback(concepts={"tilt": lambda env: abs(env.unwrapped.state[2])})
+    A2C("MlpPolicy", "CartPole-v1", seed=0).learn(20, callback=callback)
+    found = callback.history().emergence()
+    assert found["change_low"].max() > 0.2
+    assert found["emerged"].isna().all()
+
+
 def test_waiting_measurements_are_of_the_weights_at_their_steps():
     def history(**options):
         callback = MonitorCallback(concepts="pole_angle", **FEW, **options)
