@@ -101,14 +101,7 @@ def prototypes(
     require_positive(k=k)
     if len(rollout) == 0:
         raise ValueError("The rollout has no steps: the mask or slice left none.")
-    name = site_of(feature)
-    shape = rollout.sites.get(name)
-    if rollout.agent and (shape is None or name in rollout.settings.get("pooled", ())):
-        rollout.agent.require_own(rollout)
-        activations = excitation(rollout.agent, rollout, feature)
-    else:
-        target = as_target(feature, rollout.columns[rollout.site_column(name)].shape[1:])
-        activations = _checked([target.read(x) for _, x in rollout.batches(name)], feature)
+    activations = excitation(rollout.agent, rollout, feature)
     if activations.min() == activations.max():
         raise NotApplicableError(
             f"{describe(feature)} is {activations[0]:.3g} at every step, so no state excites it."
@@ -126,10 +119,16 @@ def prototypes(
     )
 
 
-def excitation(agent: Agent, rollout: Rollout, feature: Feature) -> Float[Tensor, " step"]:
-    """The feature at every step, computed by the agent."""
-    target = as_target(feature, agent.sites[site_of(feature)])
-    blocks = input_blocks(agent, rollout)
+def excitation(agent: Agent | None, rollout: Rollout, feature: Feature) -> Float[Tensor, " step"]:
+    """The feature at every step: as it was recorded from this agent, or else computed."""
+    name = site_of(feature)
+    is_whole = name in rollout.sites and name not in rollout.settings.get("pooled", ())
+    if agent is None or (is_whole and agent is rollout.agent):
+        target = as_target(feature, rollout.columns[rollout.site_column(name)].shape[1:])
+        return _checked([target.read(x) for _, x in rollout.batches(name)], feature)
+    if agent is rollout.agent:
+        agent.require_own(rollout)
+    target, blocks = as_target(feature, agent.sites[name]), input_blocks(agent, rollout)
     return _checked([target(agent.run(x, [target.site])).cpu() for _, x in blocks], feature)
 
 

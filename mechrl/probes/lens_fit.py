@@ -1,6 +1,6 @@
 """Fitting an affine map from features to a policy, once without each fold of episodes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ CURVATURE = 0.1
 # The path ends once a weaker penalty raises the held-out error by this factor.
 WORSE = 1.002
 EXACT_KL = 1e-8
+# An action that the other folds never take would make the constant guess's error infinite.
+RAREST = 1e-6
 
 
 class Lenses(NamedTuple):
@@ -69,12 +71,25 @@ def held_out_tally(
 
 def constant_tally(decisions: Decisions, split: Split) -> Float[Tensor, "step statistic"]:
     """The best guess that sees nothing: the mean policy, and the commonest greedy action."""
-    nothing = Features("constant", [torch.zeros(len(decisions.values), 1)])
-    tally = held_out_tally(nothing, decisions, split)
-    greedy = functional.one_hot(decisions.values.argmax(-1), decisions.values.shape[-1])
-    for fold in split.folds:
-        counts = (greedy.sum(0) - greedy[fold].sum(0)).double().expand(len(fold), 1, -1, -1)
-        tally[fold, 2] = decisions[fold].tally(counts)[:, 0, 2]
+    values = decisions.values
+
+    def by_others(each: Tensor, as_guess: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
+        """The tally of guessing the mean of `each` over the other folds."""
+        tally, total = values.new_empty(len(values), 3), each.sum(0)
+        for fold in split.folds:
+            guess = as_guess((total - each[fold].sum(0)) / (len(each) - len(fold)))
+            tally[fold] = decisions[fold].tally(guess.expand(len(fold), 1, -1, -1))[:, 0]
+        return tally
+
+    if decisions.clipped.any() or (decisions.legal != decisions.legal[0]).any():  # No closed form.
+        tally = held_out_tally(
+            Features("constant", [torch.zeros(len(values), 1)]), decisions, split
+        )
+    elif decisions.metric == KL:
+        tally = by_others(values.softmax(-1), lambda mean: mean.clamp_min(RAREST).log())
+    else:
+        tally = by_others(values)
+    tally[:, 2] = by_others(functional.one_hot(values.argmax(-1), values.shape[-1]).double())[:, 2]
     return tally
 
 

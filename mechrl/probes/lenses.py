@@ -16,6 +16,7 @@ from mechrl.core.intervals import jackknife, sum_by
 from mechrl.core.output import Output
 from mechrl.core.result import Result
 from mechrl.engine.acting import acting_sites, spaced
+from mechrl.engine.backward import FastKernels
 from mechrl.probes.decisions import Decisions
 from mechrl.probes.features import Features, Read, narrowed, require_room
 from mechrl.probes.fitting import recorded_sites
@@ -110,7 +111,9 @@ def head_lens(
     split = _split(rollout, 5, seed)
     trial = replace(inputs_of(agent, rollout[spaced(len(rollout))]), mask=None)
     into = _head_input(agent, trial, into)
-    reasons = {str(site): _why_not(agent, trial, str(site), into) for site in agent.resolve(sites)}
+    asked = [str(site) for site in agent.resolve(sites)]
+    acting = acting_sites(agent, trial, asked, carry=False)
+    reasons = {site: _why_not(agent, site, into, acting) for site in asked}
     names = [site for site, reason in reasons.items() if reason is None]
     skipped = {site: reason for site, reason in reasons.items() if reason is not None}
     if not names:
@@ -118,8 +121,13 @@ def head_lens(
         raise NotApplicableError(f"The head cannot read {listed}. Use tuned_lens.")
     outputs, tallies = [], []
     for _, inputs in input_blocks(agent, rollout):
-        output, cache = agent.run_with_cache(inputs, sites=names)
-        guesses = [Decisions.of(agent.edited(Patch(into, cache[s])).run(inputs)) for s in names]
+        with FastKernels():
+            output, cache = agent.run_with_cache(inputs, sites=names)
+            read = [
+                output if s == into else agent.edited(Patch(into, cache[s])).run(inputs)
+                for s in names
+            ]
+        guesses = list(map(Decisions.of, read))
         outputs.append(replace(output, state=None, cache=None))
         tallies.append(Decisions.of(output).tally(torch.stack([g.values for g in guesses], dim=1)))
     constant = constant_tally(Decisions.of(Output.concatenate(outputs)), split)
@@ -241,9 +249,9 @@ def _head_input(agent: Agent, trial: Inputs, into: str | None) -> str:
     )
 
 
-def _why_not(agent: Agent, trial: Inputs, site: str, into: str) -> str | None:
+def _why_not(agent: Agent, site: str, into: str, acting: Sequence[str]) -> str | None:
     order, shape = list(agent.sites), agent.sites[into]
-    if not acting_sites(agent, trial, [site], carry=False):
+    if site not in acting:
         return "the policy does not read it"
     if order.index(agent.sites.info(site).name) > order.index(into):
         return f"it comes after {into}"

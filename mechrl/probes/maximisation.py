@@ -15,6 +15,7 @@ from mechrl.core.errors import DivergedError, NotApplicableError, UnknownNameErr
 from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.result import Result
 from mechrl.core.tree import Tree
+from mechrl.engine.gradients import value_and_gradient
 from mechrl.probes.exemplars import Feature, Leaf, as_target, describe, excitation, site_of
 from mechrl.probes.states import inputs_of, with_agent
 from mechrl.rollouts.rollout import Rollout
@@ -176,31 +177,31 @@ def _like(values: Tensor, example: Tensor) -> Tensor:
 def _ascend(
     excite: Callable[[Arrays], Tensor], first: Arrays, boxes: Mapping[str, Box], steps: int
 ) -> Arrays:
-    """The best point on each ascent. Steps follow the gradient's sign, whatever its scale."""
+    """The best point on each ascent. Steps follow the gradient's sign, whatever its scale.
+
+    Bytes move by fractions, and are rounded for the one pass that gives their score and gradient.
+    """
     point = {name: x.to(boxes[name][0].dtype) for name, x in first.items()}
-    best, highest = {name: x.clone() for name, x in first.items()}, excite(first)
-    for step in range(steps):
-        free = {name: x.detach().requires_grad_() for name, x in point.items()}
-        with torch.enable_grad():
-            total = excite(free).sum()
-        slopes: list[Tensor | None] = [None] * len(free)
-        if total.requires_grad:
-            slopes = list(torch.autograd.grad(total, list(free.values()), allow_unused=True))
-        if all(slope is None for slope in slopes):
+    best, highest = dict(first), torch.tensor(-torch.inf)
+    for step in range(steps + 1):
+        rounded = {name: _like(x, first[name]) for name, x in point.items()}
+        reached, slopes = value_and_gradient(
+            excite, {n: x.to(point[n]) for n, x in rounded.items()}
+        )
+        if all(slope is None for slope in slopes.values()):
             raise NotApplicableError(
                 "The feature has no gradient by the observation. Use prototypes."
             )
-        for (name, (low, high)), slope in zip(boxes.items(), slopes, strict=True):
-            if slope is not None:
-                if not slope.isfinite().all():
+        is_better, highest = reached > highest, highest.fmax(reached)
+        for name, (low, high) in boxes.items():
+            best[name] = rounded[name].where(is_better.view(-1, *[1] * low.ndim), best[name])
+            if (slope := slopes[name]) is not None:
+                if not slope.sum().isfinite():
                     raise DivergedError(
                         f"The gradient by {name} is NaN or infinite. Narrow bounds=."
                     )
-                move = FIRST_STEP * (1 - step / steps) * (high - low) * slope.sign()
-                point[name] = (point[name] + move).clamp(low, high)
-        rounded = {name: _like(x, first[name]) for name, x in point.items()}
-        reached = excite(rounded)
-        for name, x in rounded.items():
-            best[name][reached > highest] = x[reached > highest]
-        highest = highest.fmax(reached)
+                pace = FIRST_STEP * (1 - step / steps)
+                point[name] = (
+                    point[name].addcmul(high - low, slope.sign(), value=pace).clamp_(low, high)
+                )
     return best

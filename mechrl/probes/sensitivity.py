@@ -12,6 +12,7 @@ from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import Estimate, mean_estimate
 from mechrl.core.result import Result
 from mechrl.core.targets import Target
+from mechrl.engine.backward import FastKernels
 from mechrl.engine.blocks import row_blocks
 from mechrl.engine.gradients import gradients
 from mechrl.engine.moments import mean_and_spread
@@ -103,20 +104,29 @@ def tcav(
         )
     labels = standardised(torch.stack([label, label[split.donor]], dim=1))
     mean, _ = mean_and_spread(x for _, x in features.batches(torch.cat(split.folds)))
-    slopes = [
-        _slopes(agent, rollout[group], site, target, pattern(features, group, labels, mean))
-        for group in split.folds
-    ]
+    vectors = torch.stack([pattern(features, group, labels, mean) for group in split.folds])
+    sizes = [len(group) for group in split.folds]
+    slopes = _slopes(agent, rollout[torch.cat(split.folds)], site, target, vectors, sizes).split(
+        sizes
+    )
     values = torch.stack([each.mean(0) for each in slopes], dim=1)
     shares = torch.stack([(each.sign().mean(0) + 1) / 2 for each in slopes], dim=1)
     return Sensitivity(values, shares, settings={"agent": agent.name, "site": site, "seed": seed})
 
 
 def _slopes(
-    agent: Agent, steps: Rollout, site: str, target: Target, vectors: Float[Tensor, "arm feature"]
+    agent: Agent,
+    steps: Rollout,
+    site: str,
+    target: Target,
+    vectors: Float[Tensor, "group arm feature"],
+    sizes: list[int],
 ) -> Float[Tensor, "step arm"]:
+    """The target's slope along the vectors of each step's own group. The groups come in turn."""
     found = []
     for span in row_blocks(agent, len(steps)):
-        for _, by_site in gradients(agent, agent.inputs(steps[span]), [site], target):
-            found.append(by_site[site].flatten(1).cpu().double() @ vectors.T)
-    return torch.cat(found)
+        with FastKernels():
+            ((_, by_site),) = gradients(agent, agent.inputs(steps[span]), [site], target)
+        found.append(by_site[site].flatten(1).cpu().double() @ vectors.flatten(0, 1).T)
+    group = torch.repeat_interleave(torch.tensor(sizes))
+    return torch.cat(found).unflatten(1, vectors.shape[:2])[torch.arange(len(group)), group]

@@ -13,7 +13,7 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError, require_memory, require_positive
-from mechrl.core.intervals import jackknife
+from mechrl.core.intervals import jackknife, sum_by
 from mechrl.core.result import Result
 from mechrl.engine.kernels import linear
 from mechrl.probes.features import Features, Read
@@ -155,7 +155,7 @@ def _sums(
 ) -> Float[Tensor, "episode site other arm product"]:
     steps, both = len(episode), [*left, *right]
     size = min(batch_size, steps)
-    needed = 8 * size * (3 * len(both) * size + max(site.width for site in both))
+    needed = 4 * size * (3 * len(both) * size + max(site.width for site in both))
     require_memory(needed, "CKA", "Lower batch_size.")
     split = Split.of(episode, torch.ones(steps, dtype=torch.bool), 2, seed)
     sums = torch.zeros(split.episodes, len(left), len(right), 2, 3, dtype=torch.float64)
@@ -164,11 +164,12 @@ def _sums(
         rows = batch.sort().values
         owner = split.episode[rows]
         ours = _kernels(left, rows, owner)
+        our_squares = torch.linalg.vector_norm(ours, dim=-1).square()[:, :, None]
         real = ours if right is left else _kernels(right, rows, owner)
         for arm, theirs in enumerate([real, _kernels(right, split.donor[rows], owner)]):
-            squares = ours.square().sum(-1)[:, :, None], theirs.square().sum(-1)[:, None]
-            products = torch.broadcast_tensors(ours @ theirs.mT, *squares)
-            sums[:, :, :, arm].index_add_(0, owner, torch.stack(products, dim=-1))
+            their_squares = torch.linalg.vector_norm(theirs, dim=-1).square()[:, None]
+            products = torch.broadcast_tensors(ours @ theirs.mT, our_squares, their_squares)
+            sums[:, :, :, arm].index_add_(0, owner, torch.stack(products, dim=-1).double())
     total = sums.sum(0)[:, :, 0]
     for site, energy in zip(both, [*total[:, 0, 1], *total[0, :, 2]], strict=True):
         if energy == 0:
@@ -186,13 +187,23 @@ def _kernels(
     That is what centring subtracts. Fitting it to these pairs alone keeps the large products within
     an episode from leaking in through the mean.
     """
-    kernels = []
-    for site in sites:
-        x = site.take(rows)
-        kernels.append(linear(x, x).double())
-        site.require_finite(kernels[-1].trace())
-    apart = (episode[:, None] != episode).double()
-    stacked = torch.stack(kernels, dim=1).mul_(apart[:, None])
+    apart = (episode[:, None] != episode).float()
+    kernels = apart.new_empty(len(rows), len(sites), len(rows))
+    for site, kernel in zip(sites, kernels.unbind(1), strict=True):
+        x = site.take(rows).float()
+        torch.mul(linear(x, x), apart, out=kernel)
+        site.require_finite(x.square().sum())
+    offsets = _offsets(kernels.sum(-1).double(), episode).float()
+    return kernels.sub_(offsets[:, :, None]).sub_(offsets.T.contiguous()).mul_(apart[:, None])
+
+
+def _offsets(sums: Float[Tensor, "row site"], episode: Int[Tensor, " row"]) -> Tensor:
+    """The a for which a[i] + a[j], over the j of other episodes, adds up to each row's sum.
+
+    Adding up an episode's equations leaves one for each episode, in its total of a.
+    """
+    _, index, sizes = episode.unique(return_inverse=True, return_counts=True)
     # The system is singular where a batch holds only two episodes.
-    offsets = torch.linalg.solve(apart + (apart.sum(1) + 1e-9).diag(), stacked.sum(-1))
-    return stacked.sub_(offsets[:, :, None]).sub_(offsets.T).mul_(apart[:, None])
+    others = len(episode) - sizes.double() + 1e-9
+    totals = torch.linalg.solve((others - sizes).diag() + sizes[:, None], sum_by(sums, episode))
+    return (sums - totals.sum(0) + totals[index]) / others[index, None]

@@ -17,6 +17,7 @@ from mechrl.core.errors import (
 )
 from mechrl.core.inputs import Context, Inputs
 from mechrl.core.tree import Tree
+from mechrl.engine.backward import FastKernels
 from mechrl.steering.fine_tuning import Tuning, fine_tune
 from mechrl.steering.tuning import States
 
@@ -57,7 +58,8 @@ class _Concept:
         return self.levels(self.agent.run_with_cache(inputs, sites=self.site)[1][self.site])
 
     def mean_level(self, states: States) -> Float[Tensor, " rank"]:
-        total = torch.stack([self.levels_in(batch).mean(1).sum(0) for batch in states]).sum(0)
+        with FastKernels():
+            total = torch.stack([self.levels_in(batch).mean(1).sum(0) for batch in states]).sum(0)
         if not total.isfinite().all():
             raise DivergedError(f"{self.site!r} holds a NaN or an infinity in these states.")
         return total / len(states)

@@ -1,7 +1,5 @@
 """Finding a direction to steer along."""
 
-from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
@@ -13,10 +11,14 @@ from mechrl.core.direction import Direction
 from mechrl.core.errors import NotApplicableError
 from mechrl.core.tree import Tree
 from mechrl.engine.acting import acting_sites, spaced
+from mechrl.engine.backward import FastKernels
 from mechrl.engine.blocks import site_blocks
 from mechrl.engine.moments import mean_and_spread
 from mechrl.rollouts.rollout import Rollout
 from mechrl.steering.tuning import as_mask, as_source
+
+# As a share of the site's spread, a smaller difference of means is only rounding.
+ROUNDING = 1e-6
 
 
 def contrast(rollout: Rollout, site: str, positive: Any, negative: Any = None) -> Direction:
@@ -27,15 +29,17 @@ def contrast(rollout: Rollout, site: str, positive: Any, negative: Any = None) -
     """
     positive = _mask("positive", positive, len(rollout))
     negative = _mask("negative", ~positive if negative is None else negative, len(rollout))
-    (high, _), (low, _), (_, spread) = (
-        mean_and_spread(rows for _, rows in part.batches(site))
-        for part in (rollout[positive], rollout[negative], rollout)
+    mean, spread = mean_and_spread(x for _, x in rollout.batches(site))
+    weights = positive / positive.sum() - negative / negative.sum()
+    parts = (
+        weights[rows].to(mean) @ (x - mean).view(len(x), -1) for rows, x in rollout.batches(site)
     )
-    if torch.equal(high, low):
+    vector = sum(parts, torch.zeros(())).view_as(mean)
+    if vector.norm() <= ROUNDING * spread:
         raise NotApplicableError(
             f"{site!r} has the same mean at the positive and the negative steps."
         )
-    return Direction.along(site, high - low, spread)
+    return Direction.along(site, vector, spread)
 
 
 def quartiles(
@@ -86,12 +90,14 @@ def paired(
         by_channel = rows.movedim(info.channel_axis + 1, 1)
         return by_channel.flatten(2).mean(2) if pool and rows.ndim > 2 else rows
 
-    vector = read(difference(agent, site, with_, without, state=state)[None])[0]
+    gap, spread = _gap_and_spread(agent, site, with_, without, state)
+    vector = read(gap[None])[0]
     if not vector.any():
         raise NotApplicableError(f"{site!r} has the same mean with the object and without it.")
-    sets = [with_, without] if typical is None else [typical]
-    state = None if isinstance(typical, Rollout) else state
-    _, spread = mean_and_spread(chain(*(activations(agent, site, obs, state) for obs in sets)))
+    if typical is not None:
+        _, spread = site_spread(
+            agent, site, typical, None if isinstance(typical, Rollout) else state
+        )
     if not spread:
         raise NotApplicableError(f"{site!r} does not vary in typical=, so it has no spread there.")
     # A pooled vector is added at every position. Together those must be one spread long.
@@ -103,23 +109,29 @@ def difference(
     agent: Agent, site: str, with_: Any, without: Any, *, state: Tree = None
 ) -> Float[Tensor, "*site"]:
     """The mean difference within pairs at its own length, which `Steer(site, it, -1)` takes away."""
+    return _gap_and_spread(agent, site, with_, without, state)[0]
+
+
+def _gap_and_spread(
+    agent: Agent, site: str, with_: Any, without: Any, state: Tree
+) -> tuple[Float[Tensor, "*site"], float]:
+    """The difference between the two sets' means, and the spread of both together."""
     counts = [len(as_source(agent, obs, state)) for obs in (with_, without)]
     if counts[0] != counts[1] or not counts[0]:
         raise ValueError(
             f"Observations are paired one to one, but got {counts[0]} with the object and "
             f"{counts[1]} without. For two unrelated sets of steps, use contrast."
         )
-    pairs = zip(*(activations(agent, site, obs, state) for obs in (with_, without)), strict=True)
-    return mean_and_spread(present - absent for present, absent in pairs)[0].cpu()
+    (high, one), (low, other) = (site_spread(agent, site, obs, state) for obs in (with_, without))
+    gap = (high - low).cpu()
+    return gap, ((one**2 + other**2) / 2 + float(gap.square().sum()) / 4) ** 0.5
 
 
-def activations(
-    agent: Agent, site: str, obs: Any, state: Tree
-) -> Iterator[Float[Tensor, "row *site"]]:
-    """A block of rows at a time, so that a recording on disk is never read whole."""
-    for cache in site_blocks(agent, as_source(agent, obs, state), [site]):
-        rows = cache[site].detach()
-        yield rows.to(torch.promote_types(rows.dtype, torch.float))
+def site_spread(agent: Agent, site: str, obs: Any, state: Tree) -> tuple[Tensor, float]:
+    """The site's mean and spread on observations, or on a rollout, which is never read whole."""
+    blocks = site_blocks(agent, as_source(agent, obs, state), [site])
+    with FastKernels():
+        return mean_and_spread(cache[site] for cache in blocks)
 
 
 def _mask(name: str, values: Any, steps: int) -> Bool[Tensor, " step"]:

@@ -21,9 +21,8 @@ from mechrl.core.step import tracking_gradients
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
 from mechrl.engine.blocks import row_blocks, run_in_blocks
-from mechrl.engine.moments import mean_and_spread
 from mechrl.rollouts.rollout import Rollout
-from mechrl.steering.directions import activations
+from mechrl.steering.directions import site_spread
 from mechrl.steering.divergence import Divergence
 from mechrl.steering.tuning import as_source
 
@@ -100,7 +99,7 @@ def optimise(
     if not (0 < kl < math.inf and 0 < max_strength < math.inf):
         raise ValueError(f"kl and max_strength must be above 0, but got {kl} and {max_strength}.")
     fitted, scored, episode = _split(agent, obs, state, rows, seed)
-    spread = mean_and_spread(activations(agent, site, fitted, None))[1]
+    spread = site_spread(agent, site, fitted, None)[1]
     if not spread:
         raise NotApplicableError(f"{site!r} does not vary in these rows, so it has no spread.")
     divergence = Divergence.of(run_in_blocks(agent, fitted))

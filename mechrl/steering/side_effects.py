@@ -11,6 +11,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.inputs import as_tensor
 from mechrl.core.intervals import Estimate, grouped_mean
 from mechrl.core.result import Result
+from mechrl.engine.backward import FastKernels
 from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Rollout
 from mechrl.steering.tuning import States, as_mask
@@ -82,4 +83,5 @@ def _greedy_actions(agent: Agent, rollout: Rollout) -> Tensor:
     """The recorded memory would hide whatever an edit does to memory."""
     own = replay(agent, rollout, sites=[], progress=False) if agent.recurrent else rollout
     batches = States(agent, "rollout", own)
-    return torch.cat([as_tensor(agent.run(batch).action).cpu() for batch in batches])
+    with FastKernels():
+        return torch.cat([as_tensor(agent.run(batch).action).cpu() for batch in batches])

@@ -13,6 +13,7 @@ from mechrl.core.agent import Agent
 from mechrl.core.inputs import Inputs, as_tensor
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
+from mechrl.engine.blocks import row_blocks
 from mechrl.rollouts.rollout import Rollout
 
 BATCH = 128
@@ -48,7 +49,7 @@ class States:
         return self.agent.inputs(self.source[rows])
 
     def __iter__(self) -> Iterator[Inputs]:
-        return (self[start : start + BATCH] for start in range(0, len(self), BATCH))
+        return (self[rows] for rows in row_blocks(self.agent, len(self)))
 
     def draw(self, generator: torch.Generator) -> Int[Tensor, " batch"]:
         return torch.randint(len(self), (BATCH,), generator=generator)

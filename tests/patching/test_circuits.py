@@ -256,3 +256,15 @@ def test_a_bad_option_says_what_is_wrong(options, message):
     agent = agent_of(Mlp())
     with pytest.raises(ValueError, match=message):
         patching.find_circuit(agent, situations(agent, 8), **options)
+
+
+@pytest.mark.parametrize("kind", ["residual", "gru"])
+@pytest.mark.parametrize("steps", [None, 2])
+def test_a_nodes_attribution_is_the_sum_over_its_edges(kind, steps):
+    options = {"steps": steps, "target": targets.logit_gap}
+    subject = planted(kind, 6)
+    nodes, edges = (patching.attribute(*subject, by=by, **options) for by in ("node", "edge"))
+    assert_close(nodes.gap, edges.gap, atol=1e-4, rtol=1e-4)
+    for site, found in nodes.values.items():
+        sent = [x.sum(2) for name, x in edges.values.items() if name.startswith(f"{site} ->")]
+        assert_close(found, sum(sent), atol=1e-4, rtol=1e-4)

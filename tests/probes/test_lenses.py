@@ -171,3 +171,14 @@ def test_an_error_that_one_episode_dominates_has_an_interval_that_leans_upward()
     assert row.error_low * row.error_high == pytest.approx(row.error**2)
     assert row.error_high > 5 * row.error
     assert row.explained - row.explained_low > 4 * (row.explained_high - row.explained) > 0
+
+
+def test_neither_a_lens_nor_the_constant_has_seen_the_episode_that_scores_it():
+    logits = noise(80, 2) + torch.tensor([[2.0, 0.0], [0.0, 2.0]]).repeat_interleave(40, dim=0)
+    lens = probes.tuned_lens(rollout_of(noise(80, 90, seed=1), 2), policy=Output(logits=logits))
+    first, second = logits.split(40)
+    swapped = [
+        kl(own, other.softmax(1).mean(0).log()) for own, other in [(first, second), (second, first)]
+    ]
+    assert table(lens).error["constant"] == pytest.approx(sum(swapped) / 2)
+    assert table(lens).explained["site"] < 0.1

@@ -32,7 +32,7 @@ def test_with_one_step_to_an_episode_cka_is_the_unbiased_estimator():
 def test_cka_ignores_rotation_scale_and_shift(seed, scale, episodes):
     x, rotation = noise(100, 6, seed=seed), torch.linalg.qr(noise(6, 6, seed=seed + 1)).Q
     rollout = rollout_of({"x": x, "y": scale * (x @ rotation + 5)}, episodes)
-    assert_close(probes.cka(rollout, batch_size=40).values, torch.ones(2, 2).double())
+    assert_close(probes.cka(rollout, batch_size=40).values.float(), torch.ones(2, 2))
 
 
 def test_unrelated_wide_smooth_sites_score_near_zero():

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import probes, targets
 from tests.support.data import noise, rollout_of
+from tests.support.environments import Countdown
 from tests.support.planted import pointer_agent
 
 
@@ -125,3 +126,17 @@ def test_another_agents_rollout_is_refused_until_it_is_replayed():
         with pytest.raises(ValueError, match="other weights"):
             method(rollout)
         method(mechrl.replay(agent, rollout, sites="0"))
+
+
+def test_the_same_size_control_moves_the_site_as_far_as_the_erasure_does():
+    net = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Identity(), torch.nn.Linear(6, 2))
+    agent, seen = mechrl.wrap(net, torch.zeros(1, 4), env=Countdown), []
+    rollout = mechrl.record(agent, steps=60, sites="0")
+    with net[1].register_forward_hook(lambda *x: seen.append(x[2])):
+        probes.amnesic(agent, rollout, "0", "obs[2]", episodes=3, max_steps=1)
+    intact, *arms = seen[-1].split(3)
+    erased, subspace, same_size = (x - intact for x in arms)
+    torch.testing.assert_close(same_size.norm(dim=1), erased.norm(dim=1))
+    cosine = torch.nn.functional.cosine_similarity
+    torch.testing.assert_close(cosine(same_size, subspace).abs(), torch.ones(3))
+    assert (cosine(same_size, erased).abs() < 0.99).all()

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import mechrl
 from mechrl import patching, probes, steering
 from mechrl.engine.gradients import gradients
-from mechrl.patching.circuits import runs, scores
+from mechrl.patching.circuits import attribution, runs
 from tests.sae.support import arbitrary, exact, with_weights
 from tests.support.data import noise
 from tests.support.environments import Countdown
@@ -183,8 +183,8 @@ def test_edges_into_sparse_features_take_a_pass_for_each_that_fires(monkeypatch)
     encoder = noise(8, 300)
     spliced = agent.edited(with_weights("act1", encoder, k=3).splice(error=True))
     obs = noise(12, *agent.sites["obs"], seed=1)
-    passes, pull_back = [], scores._pull_back
-    monkeypatch.setattr(scores, "_pull_back", lambda *x: passes.append(1) or pull_back(*x))
+    passes, pull_back = [], attribution._pull_back
+    monkeypatch.setattr(attribution, "_pull_back", lambda *x: passes.append(1) or pull_back(*x))
 
     def edges():
         options = {"sites": "act1.features", "target": mechrl.targets.action(0)}
@@ -193,7 +193,9 @@ def test_edges_into_sparse_features_take_a_pass_for_each_that_fires(monkeypatch)
     found = edges()
     assert len(passes) < 10
     assert found["obs -> act1.features"].any()
-    monkeypatch.setattr(scores, "_receivers", lambda *_: torch.arange(300)[:, None].expand(-1, 6))
+    monkeypatch.setattr(
+        attribution, "_receivers", lambda *_: torch.arange(300)[:, None].expand(-1, 6)
+    )
     assert_close(found, edges())
 
 

@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl import probes, steering, targets
-from tests.support.data import noise
+from tests.support.data import noise, rollout_of
+from tests.support.networks import Mlp, agent_of
 from tests.support.planted import pointer_agent
 
 MIXING = noise(8, 8) + 3 * torch.eye(8)
@@ -98,3 +99,14 @@ def test_an_optimum_and_a_search_come_back_from_their_files(tmp_path):
         pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
         assert_close(loaded.edit().values, result.edit().values)
         assert "<svg" in loaded._repr_html_()
+
+
+def test_an_optimum_owes_nothing_to_the_episodes_that_score_it():
+    agent, obs = agent_of(Mlp()), noise(40, 4)
+    other = obs.where(torch.arange(40)[:, None] // 10 % 2 == 0, noise(40, 4, seed=1))
+    first, second = (
+        steering.optimise(agent, rollout_of(x, 4, obs=x), "act1", mechrl.targets.value, steps=3)
+        for x in (obs, other)
+    )
+    assert torch.equal(first.direction.vector, second.direction.vector)
+    assert not torch.equal(first.gains, second.gains)

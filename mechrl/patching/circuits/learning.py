@@ -14,12 +14,12 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.output import Output
 from mechrl.core.targets import PerRow
 from mechrl.patching.circuits import sampling
+from mechrl.patching.circuits.attribution import attributions
 from mechrl.patching.circuits.circuit import Circuit
 from mechrl.patching.circuits.masks import Learner, against, outputs_on
 from mechrl.patching.circuits.nodes import edges_among, flatten, hidden_sites
 from mechrl.patching.circuits.runs import Pairs, divergence
 from mechrl.patching.circuits.school import School
-from mechrl.patching.circuits.scores import attributions
 from mechrl.patching.parts import along, by_part
 from mechrl.patching.samples import means_and_varying
 from mechrl.rollouts.environments import EnvSource

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from mechrl.core import targets
 from mechrl.core.actions import ILLEGAL, advantages
 from mechrl.core.agent import Agent, SiteNames
 from mechrl.core.errors import DivergedError, UnknownNameError
-from mechrl.core.inputs import Context, Inputs
+from mechrl.core.inputs import Context
 from mechrl.core.output import Output
 from mechrl.core.targets import PerRow, Target
 from mechrl.core.tree import Tree
@@ -45,10 +45,7 @@ def centred(change: Tensor, q: Tensor) -> Tensor:
 
 
 class Pairs:
-    """Clean states, each with a corrupt one or else with the "mean" or "zero" of every site.
-
-    `links` is the graph: for each two sites, which part of the one feeds which of the other.
-    """
+    """Clean states, each with a corrupt one or else with the "mean" or "zero" of every site."""
 
     def __init__(
         self,
@@ -75,15 +72,16 @@ class Pairs:
         if self.value == "mean" and len(self.clean) < 2:
             raise ValueError("One state is its own mean. Pass more states, or a corrupt one.")
         self.held = self.constants() if self.corrupt is None else {}
+
+    @cached_property
+    def stages(self) -> list[Stage]:
         sample = Run(self, spaced(len(self)))
-        self.stages = wire(
-            agent, self.hidden, self.read, sample.inputs, sample.live, sample.ablated
-        )
-        self.links = {
-            (sender, stage.receiver): links
-            for stage in self.stages
-            for sender, links in stage.links.items()
-        }
+        return wire(self.agent, self.hidden, self.read, sample.inputs, sample.live, sample.ablated)
+
+    @property
+    def links(self) -> Edges:
+        """The graph: for each two sites, which part of the one feeds which of the other."""
+        return {(s, stage.receiver): x for stage in self.stages for s, x in stage.links.items()}
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -96,7 +94,7 @@ class Pairs:
     def part(self, rows: Int[Tensor, " pair"], held: Values | None = None) -> "Pairs":
         """Some of the pairs, with their own means unless they are to be `held` at others."""
         part = copy.copy(self)
-        part.clean = self.clean[rows]
+        part.stages, part.clean = self.stages, self.clean[rows]
         part.corrupt = None if self.corrupt is None else self.corrupt[rows]
         part.episode = None if self.episode is None else self.episode[rows]
         part.partner = None if self.partner is None else self.partner[rows]
@@ -130,26 +128,31 @@ class Run:
         context = agent.context(pairs.clean)
         unedited = cache(torch.no_grad()(partial(self._unedited, rows)))
         self.context = replace(context, rows=context.rows[rows], read_unedited=unedited)
-        self.live = self._activations(pairs.clean, rows)
+        output = run_rows(agent, pairs.clean, rows, [*pairs.sites, *pairs.read])
+        self.live, read = self._activations(output), output.cache or {}
+        self.output = replace(output, cache={site: read[site] for site in pairs.read} or None)
+        self.corrupt_output = None
         if pairs.corrupt is not None:
-            self.ablated = self._activations(pairs.corrupt, rows)
+            self.corrupt_output = run_rows(agent, pairs.corrupt, rows, [*pairs.sites, *pairs.read])
+            self.ablated = self._activations(self.corrupt_output)
         else:  # Tokens, masks and counters have no mean, and stay as they are.
             self.ablated = {
                 site: pairs.held[site].to(x).expand_as(x) if x.is_floating_point() else x
                 for site, x in self.live.items()
             }
-        self.output = run_rows(agent, pairs.clean, rows, pairs.read)
 
     def _unedited(self, rows: slice | Tensor, sites: tuple[str, ...]) -> Output:
         """Outputs in their places in the whole batch, where only this block's will be read."""
         place = torch.zeros(len(self.pairs), dtype=torch.long)
         place[rows] = torch.arange(len(self.inputs))
+        if not sites:
+            return self.output[place]
         return run_rows(self.pairs.agent, self.pairs.clean, rows, sites)[place]
 
-    def _activations(self, inputs: Inputs, rows: slice | Tensor) -> dict[str, Tensor]:
-        cached = run_rows(self.pairs.agent, inputs, rows, self.pairs.sites).cache or {}
+    def _activations(self, output: Output) -> dict[str, Tensor]:
+        cached = {site: (output.cache or {})[site] for site in self.pairs.sites}
         for site, x in cached.items():
-            if not x.isfinite().all():
+            if not (x.sum().isfinite() or x.isfinite().all()):  # The sum is much quicker.
                 raise DivergedError(f"{site!r} is NaN or infinite in some of these states.")
         return {site: x.float() if x.dtype == torch.uint8 else x for site, x in cached.items()}
 
@@ -167,6 +170,13 @@ class Run:
     def gap(self, target: Target) -> Float[Tensor, " batch"]:
         """The effect of removing every edge."""
         return self.effect(target, self.pairs.stages[-1].compute(self.inputs, self.ablated))
+
+    @torch.no_grad()
+    def without_each_part(self, stage: Stage, sender: str, values: Values) -> Iterator[Any]:
+        """The stage's receiver, with each part of the sender ablated in turn."""
+        parts = torch.arange(len(stage.links[sender]), device=stage.agent.device)
+        for part in parts:
+            yield stage.seen_by(self.inputs, values, self.ablated, {sender: parts != part})
 
     @torch.no_grad()
     def with_edges(

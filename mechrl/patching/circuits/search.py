@@ -17,10 +17,10 @@ from mechrl.core.tree import Tree
 from mechrl.engine.acting import spaced
 from mechrl.patching.circuits import sampling
 from mechrl.patching.circuits.acdc import prune_edges
+from mechrl.patching.circuits.attribution import Level, attributions
 from mechrl.patching.circuits.circuit import Circuit
 from mechrl.patching.circuits.nodes import OUTPUT, Edges, Nodes, edges_among, flatten
 from mechrl.patching.circuits.runs import Pairs, Run, centred, divergence
-from mechrl.patching.circuits.scores import Level, attributions
 from mechrl.patching.parts import part_count
 from mechrl.patching.samples import means_and_varying
 

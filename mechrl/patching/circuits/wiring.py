@@ -41,7 +41,8 @@ def wire(
     for receiver in [*hidden, OUTPUT]:
         earlier = sites if receiver == OUTPUT else sites[: sites.index(receiver)]
         stage = Stage(agent, receiver, earlier, read, {})
-        found = {sender: _links(stage, sender, inputs, live, ablated) for sender in earlier}
+        before = _entries(stage, stage.compute(inputs, live))
+        found = {s: _links(stage, s, inputs, live, ablated, before) for s in earlier}
         stage = replace(stage, links={sender: x for sender, x in found.items() if x.any()})
         stages.append(
             stage if graph is None else _fastest(stage, replace(stage, graph=graph), inputs, live)
@@ -50,7 +51,7 @@ def wire(
 
 
 def _links(
-    stage: Stage, sender: str, inputs: Inputs, live: Values, ablated: Values
+    stage: Stage, sender: str, inputs: Inputs, live: Values, ablated: Values, before: Tensor
 ) -> Bool[Tensor, "sender receiver"]:
     """Where a NaN gets to from each part of the sender, while all other sites are held.
 
@@ -64,7 +65,6 @@ def _links(
             reached = _reached_by_nan(stage, sender, inputs, live)
     if reached.any(0).all():
         return reached
-    before = _entries(stage, stage.compute(inputs, live))
     after = _entries(stage, stage.compute(inputs, {**live, sender: ablated[sender]}))
     moved = ~torch.isclose(before, after, rtol=1e-5, atol=1e-6).all(2).all(0)
     return reached | (moved & ~reached.any(0))
