@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.convention import learn_convention
@@ -13,10 +13,11 @@ from mechrl.core.detour import Detour, Visitor
 from mechrl.core.inputs import Inputs, conform
 from mechrl.core.output import Output
 from mechrl.core.sites import Place, SiteInfo
-from mechrl.core.step import Step, forked_random_state, swapped_weights
+from mechrl.core.step import Step
 from mechrl.core.survey import RECURRENT_KINDS, survey
 from mechrl.core.tap import Tap
 from mechrl.core.tree import Tree
+from mechrl.core.untrained import fresh_weights
 
 
 class Network:
@@ -126,25 +127,7 @@ class Network:
 
     def untrained(self, seed: int) -> "Network":
         """The same network with fresh weights. The user's module keeps its own."""
-        # Drawn on the CPU, so that a seed gives the same control on any device.
-        module, weights = self.step.module, tree.to(self.step.copy_of_weights(), "cpu")
-        with forked_random_state(seed=seed), torch.no_grad():
-            # A bare parameter has no initialiser to call; shuffling keeps only its scale.
-            for name, _ in module.named_parameters():
-                flat = weights[name].flatten()
-                weights[name] = flat[torch.randperm(len(flat))].view_as(weights[name])
-            with swapped_weights(module, weights):
-                for layer in module.modules():
-                    for initialiser in ("reset_parameters", "_reset_parameters"):
-                        getattr(layer, initialiser, lambda: None)()
-                    # As RL libraries do. torch's random biases switch deep units off, which would
-                    # make the control too easy to beat.
-                    if (
-                        isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
-                        and layer.bias is not None
-                    ):
-                        layer.bias.zero_()
-        return self.with_weights(tree.to(weights, self.step.device))
+        return self.with_weights(fresh_weights(self.step, self.sites, seed))
 
     def with_detour(self, detour: Detour) -> "Network":
         """The network with a detour's sites, in place of any earlier detour of that name."""

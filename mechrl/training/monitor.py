@@ -18,7 +18,6 @@ from mechrl.probes.labels import Kinds
 from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Rollout
-from mechrl.training.controls import control_copy
 from mechrl.training.fixed_states import StateSource
 from mechrl.training.gauge import Gauge, Probing, parts_of
 from mechrl.training.history import History
@@ -204,7 +203,7 @@ class Monitor:
 
     def _copy(self, agent: Agent, nth: int) -> None:
         with suppress(DivergedError):  # The agent's own measurement will say so.
-            self._copies[nth:] = [self._gauge.measure(control_copy(agent, self._source.seed + nth))]
+            self._copies[nth:] = [self._gauge.measure(agent.untrained(self._source.seed + nth))]
 
     def _measure(self, step: int, agent: Agent) -> None:
         try:
