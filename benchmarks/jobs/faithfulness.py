@@ -52,7 +52,10 @@ def pointing_game(scale):
     import quantus
 
     _, net, frames = pictures(128 * scale)
-    maps, inside = frames[:, :1].clone(), torch.zeros(len(frames), 1, 60, 80, dtype=torch.bool)
+    maps = (
+        torch.rand(len(frames), 60 * 80).argsort().view(-1, 1, 60, 80).float()
+    )  # There are no ties.
+    inside = torch.zeros(len(frames), 1, 60, 80, dtype=torch.bool)
     inside[..., 10:40, 20:50] = True
     given = [x.numpy() for x in (maps, torch.zeros(len(maps)).long(), maps, inside)]
 
@@ -60,7 +63,7 @@ def pointing_game(scale):
         return quantus.PointingGame(**QUIET)(net, *given, device="cpu")
 
     peer = Peer(
-        "Quantus", theirs, lambda ours, hits: assert_near(ours.values, np.float32(hits), 0.1)
+        "Quantus", theirs, lambda ours, hits: assert_near(ours.values, np.float32(hits), 1e-6)
     )
     return Race("128 maps", partial(saliency.pointing_game, maps[:, 0], (10, 20, 40, 50)), [peer])
 

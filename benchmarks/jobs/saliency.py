@@ -1,15 +1,13 @@
 """Saliency maps beside Captum, or beside a loop that batches its masks."""
 
-import tempfile
 import warnings
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.nn import functional
 
 import mechrl
-from benchmarks.job import Peer, Race, job
+from benchmarks.job import Peer, Race, job, scratch
 from benchmarks.jobs._maps import (
     FORMATS,
     SHAPE,
@@ -255,11 +253,7 @@ def actor_and_critic(scale):
 def movie(scale):
     """The loop only makes the actor's maps, and neither plays nor draws."""
     agent, rows = pong(64)
-
-    def ours():
-        with tempfile.TemporaryDirectory() as folder:
-            return saliency.movie(agent, Path(folder) / "pong.mp4", max_steps=40 * scale)
-
+    ours = partial(saliency.movie, agent, scratch("pong.mp4"), max_steps=40 * scale)
     return Race("40 Pong steps", ours, pongs_loop(agent, rows.obs[:40].repeat(scale, 1, 1, 1))())
 
 

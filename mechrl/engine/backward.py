@@ -1,6 +1,7 @@
 """Faster kernels for passes that need the input's gradient and not the weights'."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from mechrl.core import unfused
 from mechrl.engine import kernels
 
 # oneDNN works on this many channels at once, and wastes the difference on fewer.
 CHANNELS_AT_ONCE = 16
 VIEWS = (Tensor.view, Tensor.view_as)
+CELLS: dict[Any, Any] = {torch.gru_cell: unfused.gru_cell, torch.lstm_cell: unfused.lstm_cell}
 
 
 class FastKernels(TorchFunctionMode):
@@ -29,6 +32,13 @@ def faster(func: Any, args: Sequence[Any]) -> Any:
     if func in VIEWS and not args[0].is_contiguous():
         return kernels.FASTER[func]
     return func
+
+
+def unfused_cell(func: Any, args: Sequence[Any]) -> Any:
+    """A recurrent kernel written out, if the batch is large enough for oneDNN to gain on it."""
+    if func not in CELLS or not args[0].is_cpu or len(args[0]) < kernels.USUAL_BATCH:
+        return None
+    return partial(CELLS[func], lambda _, x: x)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

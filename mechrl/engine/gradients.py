@@ -18,7 +18,7 @@ from mechrl.core.inputs import Context, Inputs
 from mechrl.core.step import tracking_gradients
 from mechrl.core.targets import Target, checked, sites_read_by
 from mechrl.core.tree import Tree
-from mechrl.engine.backward import faster
+from mechrl.engine.backward import faster, unfused_cell
 from mechrl.engine.blocks import row_blocks, run_in_blocks
 
 
@@ -120,6 +120,9 @@ class _WithoutWeights(ThroughDetach):
     """With `FastKernels` in the same mode: a second one would double the cost of every call."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if cell := unfused_cell(func, args):
+            with self:
+                return cell(*args, **(kwargs or {}))
         return super().__torch_function__(faster(func, args), types, args, kwargs)
 
 

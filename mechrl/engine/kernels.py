@@ -12,7 +12,7 @@ from torch.nn import functional
 
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 ONEDNN_FROM = 4_000_000
-USUAL_BATCH, FEW_CHANNELS = 256, 4
+USUAL_BATCH, FEW_CHANNELS, GRAM_BLOCK = 256, 4, 128
 
 
 def linear(
@@ -64,9 +64,14 @@ class FixedLinear(torch.autograd.Function):
 
 
 def gram(x: Float[Tensor, "row feature"]) -> Float[Tensor, "feature feature"]:
-    """`x.T @ x`."""
+    """`x.T @ x`, of which only the blocks up to the diagonal are computed."""
     columns = x.T.contiguous()
-    return linear(columns, columns)
+    products = x.new_empty(len(columns), len(columns))
+    for start in range(0, len(columns), GRAM_BLOCK):
+        stop = start + GRAM_BLOCK
+        block = linear(columns[start:stop], columns[:stop])
+        products[start:stop, :stop], products[:start, start:stop] = block, block[:, :start].T
+    return products
 
 
 class Convolution(NamedTuple):

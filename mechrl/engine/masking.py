@@ -23,6 +23,8 @@ from mechrl.engine.variants import Block, Variants, agree, chunk_rows
 
 # How many times more variants run at once when only a small box of each is computed.
 MOST_GAIN = 8
+# Following a box that covers more of the picture than this costs more than it saves.
+LARGEST_BOX = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,7 @@ def masked_effects(
     agent, batch, boxes = variants.agent, len(variants.inputs), masks.boxes
     leaf = tree.named_leaves("obs", variants.inputs.obs)[canvas.site]
     area = canvas.upright(leaf[:1]).shape[1:3].numel()
-    dense = chunk_rows(agent)
+    dense = chunk_rows(agent, 2)
 
     def room(box_area: int) -> int:
         """How many variants run at once."""
@@ -135,7 +137,9 @@ class _Sheet:
 
     def _masked(self, group: Tensor, count: int, box: tuple[int, ...]) -> Region | Tensor:
         axes, rows = self.canvas.axes, slice(self.rows.start, self.rows.start + count)
-        box = box if axes else (0, 0, *self.own.shape[1:3])
+        size = self.own.shape[1:3]
+        if axes is None or (box[2] - box[0]) * (box[3] - box[1]) > LARGEST_BOX * size.numel():
+            box = (0, 0, *size)
         ys, xs = slice(box[0], box[2]), slice(box[1], box[3])
         change = self.change[:count, ys, xs]
         weights = self.masks.crop(group, rows, ys, xs).to(change)
@@ -168,8 +172,9 @@ def _neighbours(
         return
     own = boxes[masks]
     top, left, bottom, right = _around(own)
-    if len(masks) <= max(most((bottom - top) * (right - left)), 1):
-        yield masks
+    count = max(most((bottom - top) * (right - left)), 1)
+    if len(masks) <= count or (own == own[0]).all():
+        yield from masks.split(count)
         return
     centres = own[:, :2] + own[:, 2:]
     along = centres[:, (centres.amax(0) - centres.amin(0)).argmax()]

@@ -24,7 +24,7 @@ BySite: TypeAlias = Mapping[str, Float[Tensor, "batch *site"]]
 
 LINEAR_IN_ALL = RESHAPES | COPIES | CASTS | {"add", "sub", "neg", "cat", "permute", "transpose"}
 LINEAR_IN_FIRST = {"linear", "conv2d", "conv1d", "mul", "div", "truediv", "getitem", "avg_pool2d"}
-MOST_GAIN = 2
+MOST_GAIN, MOST_GAIN_PAST_KINKS = 2, 4
 
 
 def mean_gradient(fn: PointFunction, start: Tree, end: Tree, steps: int, at_once: int) -> Tree:
@@ -169,7 +169,8 @@ class _Split:
         self.rest = block.on_graph(rest_from)
         # The input is often the widest value, and without it more points fit in a pass.
         later = set().union(*map(graph.downstream, rest_from)) & moving
-        self.gain = min(_widest(graph, moving) / _widest(graph, later), MOST_GAIN)
+        most = MOST_GAIN_PAST_KINKS if self.rectified else MOST_GAIN
+        self.gain = min(_widest(graph, moving) / _widest(graph, later), most)
 
     def _convolution_after_relu(self) -> int | None:
         if len(self.cut) != 1 or self.block.agent.device.type != "cpu":

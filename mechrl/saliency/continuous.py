@@ -23,7 +23,7 @@ _TAKES_FRACTIONS: WeakKeyDictionary[Inputs, dict[str, bool]] = WeakKeyDictionary
 
 def continuous_parts(question: Question, remedy: str) -> list[str]:
     """The names of the leaves of the observation and the state that the agent reads as quantities."""
-    example = question.agent.network.example
+    example = question.agent.network._example
     if example not in _CONTINUOUS:
         plain = _some_rows(question)
         _CONTINUOUS[example] = [name for name in plain.leaves if _is_continuous(plain, name)]
@@ -37,7 +37,7 @@ def continuous_parts(question: Question, remedy: str) -> list[str]:
 
 def takes_fractions(question: Question, name: str) -> bool:
     """Whether values in between mean something to the agent, with or without a gradient."""
-    known = _TAKES_FRACTIONS.setdefault(question.agent.network.example, {})
+    known = _TAKES_FRACTIONS.setdefault(question.agent.network._example, {})
     if name not in known:
         verdict = _takes_fractions(_some_rows(question), name)
         if verdict is None:

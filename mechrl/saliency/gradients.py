@@ -217,8 +217,7 @@ def real_gradients(question: Question, site: str | None) -> tuple[Points, Points
         seen.append(hidden and (output.cache or {})[hidden].data)
         return question.measure_real(output, rows)
 
-    for first in range(0, len(question), question.at_once):
-        rows = slice(first, first + question.at_once)
+    for rows in question.spans():
         block = tree.take(points, rows)
         value, found = value_and_gradient(partial(target, rows), block)
         values.append(value)

@@ -72,9 +72,12 @@ class Question:
         vars(other).pop("value", None)
         return other
 
+    def spans(self) -> Iterator[slice]:
+        """The rows, in pieces of `at_once`."""
+        return (slice(first, first + self.at_once) for first in range(0, len(self), self.at_once))
+
     def blocks(self) -> Iterator[Int[Tensor, " row"]]:
-        """The rows, in pieces whose activations fit in memory."""
-        return (self.rows[block] for block in row_blocks(self.agent, len(self)))
+        return (self.rows[span] for span in self.spans())
 
     @cached_property
     def at_once(self) -> int:

@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 
 import mechrl
-from mechrl.engine.gradients import gradients
+from mechrl.engine.gradients import gradients, value_and_gradient
+from mechrl.engine.kernels import GRAM_BLOCK, gram
 from tests.support.networks import NETWORKS, agent_of, situations
 
 
@@ -24,6 +25,23 @@ def test_gradients_equal_finite_differences_at_every_site(kind, monkeypatch):
         if not site.startswith(("relu", "max_pool", "block")):  # Their zeros sit on a kink.
             assert_close(along, (up.value - down.value) / 2e-7, atol=1e-5, rtol=1e-4, msg=site)
     assert all(parameter.grad is None for parameter in agent.module.parameters())
+
+
+@pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell])
+def test_a_large_batchs_gradient_through_a_recurrent_cell_is_torchs(kind):
+    cell, x = kind(64, 96), torch.randn(300, 64, requires_grad=True)
+
+    def fn(x):
+        state = cell(x, cell(x))
+        return (state[0] if isinstance(state, tuple) else state).sum(1)
+
+    assert_close(value_and_gradient(fn, x)[1], torch.autograd.grad(fn(x).sum(), x)[0])
+
+
+def test_a_gram_matrix_of_several_blocks_is_the_plain_product():
+    x = torch.randn(9, 2 * GRAM_BLOCK + 5)
+
+    assert_close(gram(x), x.T @ x)
 
 
 def test_a_detach_is_seen_through_and_a_lost_gradient_is_an_error():

@@ -144,6 +144,17 @@ def test_a_nan_does_not_make_later_pixels_pass_for_codes():
     assert saliency.occlusion(agent, obs).settings["baseline"] == "background"
 
 
+def test_what_an_agent_reads_as_codes_is_found_out_once(monkeypatch):
+    agent, obs = agent_of(NETWORKS["mlp"]()), noise(2, 4)
+    methods = saliency.gradient, saliency.occlusion
+    expected = [method(agent, obs).values for method in methods]
+    monkeypatch.setattr("mechrl.saliency.continuous._some_rows", None)
+
+    found = [method(agent.with_weights({}), obs).values for method in methods]
+
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_hidden_site_that_is_named_like_the_observation_has_no_score():
     net = nn.Sequential()
     net.add_module("obs_encoder", nn.Conv2d(1, 2, 3, stride=2))

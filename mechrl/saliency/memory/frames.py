@@ -9,8 +9,10 @@ from torch import Tensor
 from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.errors import require_positive
+from mechrl.core.inputs import Inputs
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
+from mechrl.engine.blocks import with_leaves
 from mechrl.engine.gradients import value_and_gradient
 from mechrl.rollouts.rollout import Rollout
 from mechrl.saliency.continuous import continuous_parts
@@ -113,10 +115,13 @@ def state_gradients(
         return [{name: as_float(x[name]) for name in x if name in names} for x in leaves]
 
     def integrated(past: Past, start: Tree, end: Tree, steps: int) -> Float[Tensor, "row lag"]:
-        way = (partial(torch.lerp, weight=(step + 0.5) / steps) for step in range(steps))
-        slopes = (_slopes(past, tree.map_leaves(point, start, end)) for point in way)
-        moves = _flat(end) - _flat(start)
-        return torch.stack([(slope * moves).sum(-1) for slope in slopes]).mean(0).abs()
+        shares = (torch.arange(steps, device=past.every.device) + 0.5) / steps
+        moves, total = tree.map_leaves(torch.sub, end, start), torch.zeros(())
+        for some in shares.split(max(inquiry.rows_at_once // len(past.every), 1)):
+            points = tree.map_leaves(partial(_along, some), start, moves)
+            slopes = _slopes(past, points, len(some)).unflatten(0, (len(some), -1))
+            total = total + (slopes.sum(0) * _flat(moves)).sum(-1)
+        return total.abs() / steps
 
     def sizes(past: Past) -> Float[Tensor, "row lag"]:
         real = parts(past.frames)
@@ -128,13 +133,21 @@ def state_gradients(
     return inquiry.horizon("state_gradients", sizes, fill=fill, draws=draws, steps=steps)
 
 
-def _slopes(past: Past, point: list[dict[str, Tensor]]) -> Float[Tensor, "row lag entry"]:
-    """The gradient where each lag's frame has these parts."""
+def _along(shares: Float[Tensor, " point"], start: Tensor, move: Tensor) -> Tensor:
+    """All rows at the first share of the way, then all at the second, and so on."""
+    return torch.addcmul(start, shares.to(move).view(-1, *[1] * move.ndim), move).flatten(0, 1)
+
+
+def _slopes(
+    past: Past, point: list[dict[str, Tensor]], copies: int = 1
+) -> Float[Tensor, "row lag entry"]:
+    """The gradient where each lag's frame has these parts, for some copies of the rows."""
+    among = past.every.repeat(copies)
 
     def measure(point: list[dict[str, Tensor]]) -> Float[Tensor, " row"]:
         pairs = zip(point, past.frames, strict=True)
-        frames = [tree.map_named(parts.get, "obs", frame) for parts, frame in pairs]
-        return past.target(past.memories(frames)[0], frames[0], past.every)
+        frames = [with_leaves(Inputs(frame), parts, among).obs for parts, frame in pairs]
+        return past.target(past.memories(frames, copies=copies)[0], frames[0], among)
 
     found = value_and_gradient(measure, point)[1]
     return _flat(

@@ -59,12 +59,15 @@ class Past(ABC):
     def target(self, memory: Tree, frame: Tree, among: Tensor) -> Float[Tensor, " point"]:
         """The target, given the present frame."""
 
-    def memories(self, frames: list[Tree], start: Tree = None) -> list[Tree]:
-        """By lag, the memory with which each of these frames is met."""
-        found = [self.start if start is None else start]
+    def memories(self, frames: list[Tree], start: Tree = None, copies: int = 1) -> list[Tree]:
+        """By lag, the memory with which these frames are met. They may hold several `copies`."""
+        among, is_seen = self.every.repeat(copies), self.seen.all(0).tolist()
+        found = [tree.take(self.start if start is None else start, among)]
         for lag in range(self.lags, 0, -1):
-            after = self.advance(found[0], frames[lag], lag, self.every)
-            found.insert(0, _where(self.seen[:, lag], after, found[0]))
+            after = self.advance(found[0], frames[lag], lag, among)
+            found.insert(
+                0, after if is_seen[lag] else _where(self.seen[among, lag], after, found[0])
+            )
         return found
 
 
@@ -167,6 +170,11 @@ class Inquiry:
             if self.older <= MOSTLY:
                 break
 
+    @property
+    def rows_at_once(self) -> int:
+        """So few that all of their lags fit in memory together."""
+        return max(next(row_blocks(self.question.agent, 1)).stop // (self.lags + 1), 2)
+
     def stand_ins(self, past: Past) -> Iterator[list[Tree]]:
         """For each draw, a frame by lag to compare the real one with."""
         if self.fill is not None:
@@ -210,12 +218,10 @@ class Inquiry:
         return len(self.timeline.stack.frames(self.question.inputs.obs)) - 1
 
     def _pasts(self, question: Question) -> Iterator[Past]:
-        """A block at a time, small enough that all of its lags fit in memory together."""
         own = self.rollout.rows
         own = torch.arange(len(self.rollout)) if own is None else own
-        size = max(next(row_blocks(question.agent, len(own))).stop // (self.lags + 1), 2)
         kind = Remembered if question.agent.recurrent else Stacked
-        for rows in question.rows.split(size):
+        for rows in question.rows.split(self.rows_at_once):
             earlier = self.timeline.earlier(own[rows.cpu()], self.lags)
             yield kind(question, rows, self.timeline, earlier)
 

@@ -69,8 +69,8 @@ def minimal_mask(
     masker = Masker(question, name, fill, axes, for_pixels="blur")
     require_connected(question, name, as_float(masker.leaf[:1]))
     found = []
-    for first in range(0, len(question), question.at_once):
-        play = _Game(masker, slice(first, first + question.at_once), game == "delete")
+    for rows in question.spans():
+        play = _Game(masker, rows, game == "delete")
         masks = play.learn(cells, sparsity, smoothness, steps)
         found.append((masks, play.effect, play.accounted_for(masks), play.shifted(masks, seed)))
     masks, effect, real, control = (

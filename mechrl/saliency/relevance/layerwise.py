@@ -17,7 +17,7 @@ from mechrl.core.inputs import Context
 from mechrl.core.output import Output
 from mechrl.core.targets import Target
 from mechrl.core.tree import Tree
-from mechrl.engine.blocks import row_blocks, run_rows
+from mechrl.engine.blocks import run_rows
 from mechrl.engine.relevance import Propagated, Rules, propagate
 from mechrl.engine.relevance.layers import Attention, RuleName, identity
 from mechrl.saliency.continuous import continuous_parts
@@ -142,7 +142,7 @@ def propagate_blocks(
         raise ValueError('gamma= has no effect under this rule. Add rule="gamma" or "composite".')
     names, hidden = _sources(question, sites)
     bounds = None if box is None else _bounds(question, names, box)
-    for span in row_blocks(agent, len(question)):
+    for span in question.spans():
         rows = question.rows[span]
         points = {name: as_float(question.leaves[name][span]) for name in names}
         zeros = {x: torch.zeros(len(rows), *agent.sites[x], device=agent.device) for x in hidden}
