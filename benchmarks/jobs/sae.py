@@ -14,7 +14,7 @@ from mechrl import sae
 K, FEATURES, SAMPLES, STEPS, TESTED = 32, 8192, 20_480, 24_000, 4000
 RECORDING = Path(tempfile.gettempdir()) / "mechrl-benchmark-pong"
 # The share of sparsify's samples that mechrl gets, for the small and for the large input.
-NEEDED = {1: 0.35, 10: 0.35}
+NEEDED = {1: 0.35, 10: 0.4}
 QUIET = {"progress": False}
 
 

@@ -36,7 +36,8 @@ def peaks(
         if by_step.shape[1] == 1:
             yield steps, batch, by_step[:, 0], torch.zeros((), dtype=torch.long)
         else:
-            yield steps, batch, *by_step.max(1)
+            strongest = by_step.max(1)
+            yield steps, batch, strongest.values, strongest.indices
 
 
 def _firing(sae: Dictionary, x: Float[Tensor, "sample entry"]) -> Entries:

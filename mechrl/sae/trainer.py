@@ -149,11 +149,11 @@ class Trainer:
     def _descend(self, gradients: Weights) -> None:
         recipe, (first, second) = self.recipe, self.state["moments"]
         pace = self._pace * recipe.learning_rate * min(recipe.batch_size / USUAL_BATCH, 1) ** 0.5
-        rates = (ENCODER_RATE * self.rule.encoder_pace, DECODER_RATE)
+        rates, step = (ENCODER_RATE * self.rule.encoder_pace, DECODER_RATE), self.state["step"] + 1
         for layer, rate in zip((slice(2), slice(2, 4)), rates, strict=True):
-            tensors = self.weights[layer], gradients[layer], first[layer], second[layer]
-            scaled = rate * pace / self.weights[layer][0].shape[1] ** 0.5
-            adam_step(*tensors, self.state["step"] + 1, scaled, BETAS)
+            weights, slopes = list(self.weights)[layer], list(gradients)[layer]
+            scaled = rate * pace / weights[0].shape[1] ** 0.5
+            adam_step(weights, slopes, first[layer], second[layer], step, scaled, BETAS)
 
     def _revive(self, x: Tensor, error: Tensor) -> None:
         """Point each dead feature at one of the worst samples, to write what is missing there."""

@@ -160,17 +160,17 @@ def nearest(
     @torch.no_grad()
     def game(block: slice, present: Present) -> Worths:
         present = present.expand(block.stop - block.start, -1, -1)
+        is_empty, is_full = ~present.any(2), present.all(2) & subject.complete
+        is_needed = ~(is_empty | is_full).all(0)
+        found = population.mean.repeat(*is_empty.shape, len(replicates), 1)
         size = IN_CACHE // (len(population) * max(present.shape[1], len(x)))
-        sums = [
-            sums_near(slice(block.start + some.start, block.start + some.stop), present[some])
-            for some in blocks(len(present), size)
-        ]
-        total = torch.cat(sums).double().unflatten(2, (-1, columns.shape[1]))
-        found = population.mean + total[..., 1:] / total[..., :1]
-        found[~present.any(2)] = population.mean
-        if subject.complete:
-            found = torch.where(present.all(2)[..., None, None], actual[block, None, None], found)
-        return found
+        for some in blocks(len(present) if is_needed.any() else 0, size):
+            numbers = slice(block.start + some.start, block.start + some.stop)
+            sums = sums_near(numbers, present[some, is_needed]).double()
+            sums = sums.unflatten(2, (len(replicates), -1))
+            found[some, is_needed] += sums[..., 1:] / sums[..., :1]
+        found[is_empty] = population.mean
+        return torch.where(is_full[..., None, None], actual[block, None, None], found)
 
     return game
 

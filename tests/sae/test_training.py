@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl.core.errors import DivergedError, NotApplicableError
-from mechrl.sae import firing, samples, score, train, trainer
+from mechrl.sae import evaluate, firing, samples, score, train, trainer
 from mechrl.sae.samples import Samples
 from tests.sae.support import in_episodes, planted, recovery
 from tests.support.data import noise
@@ -234,3 +234,4 @@ def test_the_training_episodes_stay_out_when_their_seed_is_played_another_way():
     sae = train(recorded(), features=8, k=2, samples=1000, held_out=0.25)
     assert score(sae, recorded(act=mechrl.epsilon_greedy(0.01))).settings["episodes"] == 5
     assert score(sae, recorded(seed=1)).settings["episodes"] == 20
+    assert evaluate(sae, recorded(), "CartPole-v1", episodes=1, max_steps=2).settings["seed"] == 1

@@ -16,6 +16,7 @@ from mechrl.shapley.experience import Transitions
 from mechrl.shapley.front import cheapest
 from mechrl.shapley.learners import kernel_coalitions
 from mechrl.shapley.subject import Subject
+from mechrl.shapley.training import Training
 from mechrl.zoo import gridworld, mastermind
 from tests.shapley.tasks import Guess, formula_agent, relative_error
 
@@ -96,6 +97,13 @@ def test_outcomes_of_continuous_states_are_learned(continuous, outcome):
     assert relative_error(explainer(agent, rollout).values, torch.tensor([0.5, 0])) < 0.15
     assert explainer.check.relative.mean < 0.15
     assert 0 < explainer.check.return_error < 1
+
+
+def test_training_never_draws_a_held_out_state(monkeypatch):
+    drawn, draw = [], Training.draw
+    monkeypatch.setattr(Training, "draw", lambda *x: drawn.append(draw(*x)) or drawn[-1])
+    shapley.fit(formula_agent(lambda obs: obs[:, 0], 2), torch.randn(200, 2), updates=2)
+    assert len(torch.cat(drawn).unique()) == 180
 
 
 def test_returns_run_through_the_agents_own_actions():

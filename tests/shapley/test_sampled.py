@@ -57,6 +57,16 @@ def test_neighbours_find_the_closed_form_for_correlated_gaussians():
     assert 0.2 < found.values[:, 2].abs().mean() / found.errors[:, 2].mean() < 5
 
 
+def test_a_feature_that_only_names_the_episode_tells_nothing():
+    episode = torch.arange(6000) // 200
+    obs = torch.randn(30, 2)[episode] + 1e-3 * torch.randn(6000, 2)
+    rollout = mechrl.Rollout.from_tensors({}, episode, obs=obs)
+    agent = formula_agent(lambda obs: obs[:, 1], 2)
+    found = shapley.sampled(agent, rollout, kind="prediction", at=rollout[::200])
+    gap = found.full - found.empty
+    assert found.values[:, 0] @ gap / gap.square().sum() < 0.25  # Its own steps would give it half.
+
+
 def test_the_control_is_what_unrelated_features_get_among_many(tmp_path):
     states, agent = torch.randn(500, 12), formula_agent(lambda obs: obs[:, 0], 12)
     shapley.sampled(agent, states, at=states[:70], samples=8).save(tmp_path / "found.safetensors")

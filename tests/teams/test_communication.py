@@ -130,6 +130,17 @@ def test_a_message_inside_a_network_can_be_swapped():
     )
 
 
+def test_the_same_meaning_comes_from_another_episode():
+    team = teams.wrap(nn.Linear(4, 3), env=partial(Patrol, THREE))
+    effect = teams.swap_messages(
+        team,
+        teams.Channel("b", "obs"),
+        meaning=lambda env: env.unwrapped.seen["a"][0] > 0,
+        episodes=12,
+    )
+    assert effect.kl[effect.arms.index("same meaning")].min() > 0
+
+
 def test_results_round_trip_and_draw(swapped, heard, tmp_path):
     for result in (swapped, teams.align_messages(heard, heard)):
         result.save(tmp_path / "result.safetensors")

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 
 import mechrl
@@ -78,9 +79,10 @@ def test_relevance_and_goals(device):
         team = teams.from_maddpg(actor, critic, env=Homing)
         rows = mechrl.record(team, steps=12, sites=[], concepts=posts)
         goals = teams.find_goals(rows, "0", "post")
+        plain = teams.wrap(actor[0], env=partial(Patrol, dict.fromkeys("ab", spaces.Discrete(8))))
         results = [
             teams.attribute(team, rows.obs, team.split(rows.actions), method="lrp"),
-            teams.relevance_clusters(team, rows, clusters=2),
+            teams.relevance_clusters(plain, mechrl.record(plain, steps=18), clusters=2),
             teams.redistribute(team, goals, {"a": 2}, concepts=posts, episodes=2),
         ]
         found.append([each.values for each in results])

@@ -54,6 +54,7 @@ def test_planted_goals_are_exchanged_and_the_third_teammate_is_left_alone(tmp_pa
     assert moved.reached[0].tolist() == [[0, 1, 2]] * 20
     assert moved.reached[1].tolist() == [[1, 0, 2]] * 20
     assert moved.success.mean == 1
+    assert (moved.reached[2] != moved.reached[0]).any()
     assert moved.on_goal[2, :, :2].all(1).float().mean() < 0.5
     for stored in (goals, moved):
         stored.save(tmp_path / "stored.safetensors")

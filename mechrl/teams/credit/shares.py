@@ -1,6 +1,6 @@
 """Credit from the environment: Shapley values of the return, from play with teammates absent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -117,9 +117,10 @@ class _Returns:
     def _endings(self, trials: list[Trial]) -> Iterator[_Ending]:
         play, pool = self.play, self.pool
         parts = [trials[x] for x in coalitions.blocks(len(trials), BATCHES_IN_A_PART * pool.size)]
-        work = partial(
+        work: Callable[..., Iterator[list[_Ending]]] = partial(
             _play, self.stand_in, replace(play, progress=play.progress and len(parts) < 2)
         )
+        played: Iterator[list[_Ending]]
         if self.workers.take(parts):
             played = self.workers.map(portable(work, self.stand_in.team, play, pool), parts)
         else:

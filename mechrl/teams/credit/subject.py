@@ -143,8 +143,9 @@ def _of_team(
         )
     if rollout is None or state is not None:
         memory = None if state is None else team.inputs(obs, state).state
-        seen = (obs, actions) if rollout is None else (rollout.obs, team.split(rollout.actions))
-        obs = critic.tree(*seen, memory)
+        if rollout is not None:
+            obs, actions = rollout.obs, team.split(rollout.actions)
+        obs = critic.tree(obs, actions, memory)
     given = critic.inputs(obs).obs
     point, call = flatten(given), critic.value
     if "actions" in given and not given["obs"][ACTIVE].all():
