@@ -17,6 +17,7 @@ from mechrl.report.panels import (
     features,
     maps,
     memory,
+    messages,
     play,
     probes,
     shapley,
@@ -52,6 +53,7 @@ FOR_AGENTS = [
     Analysis("Pictures", play.pictures),
     Analysis("Saliency", maps.ranked_maps),
     Analysis("Memory", memory.horizon),
+    Analysis("Self-talk", messages.faithfulness),
     Analysis("Shapley values", shapley.shapley_values, "slow"),
 ]
 FOR_TEAMS = [

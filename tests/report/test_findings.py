@@ -13,10 +13,11 @@ from torch import nn
 
 import mechrl
 from mechrl import teams
+from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import Estimate
 from mechrl.report import Finding, analyse
 from mechrl.report.budget import HUGE, LARGE, MEDIUM, SMALL, Budget, budget_for
-from mechrl.report.panels import circuits, credit, memory, play, shapley, teamwork
+from mechrl.report.panels import circuits, credit, memory, messages, play, shapley, teamwork
 from mechrl.report.study import Study
 from tests.report.support import HOSTILE, full_report, hostile_agent, hostile_team, run_code
 from tests.support import teams as trained
@@ -125,6 +126,13 @@ def test_a_critics_own_layers_are_probed_but_not_steered():
     assert [*narrow.skipped] == ["Reading actor.act1, critic.act1, critic.act2"]
 
 
+def test_an_agent_without_hidden_layers_or_a_critic_gets_what_applies():
+    agent = mechrl.wrap(nn.Linear(4, 2), torch.zeros(1, 4), act="sample", env=Countdown)
+    report = analyse(agent, steps=40, episodes=2)
+    assert report.skipped.keys() >= {"Circuit", "Value and advantage"}
+    assert report.panels[1].title == "What it represents"
+
+
 def test_a_larger_network_gets_a_smaller_budget():
     widths = {8: SMALL, 4000: MEDIUM, 20_000: LARGE, 200_000: HUGE}
     for width, budget in widths.items():
@@ -142,8 +150,18 @@ def test_the_memory_of_a_cue_is_found_and_on_the_timeline():
     assert bars["Probabilities"].names == ["left", "right", "forward"]
 
 
+def test_an_agent_that_talks_to_itself_is_found_to_obey():
+    found = only_finding(
+        messages.faithfulness, Study(mechrl.load("ducks"), None, Budget(40, 8, 200))
+    )
+    assert found.holds
+    assert found.effects["Obeyed"].low > found.controls["By chance"].mean
+
+
 def test_shapley_values_name_the_features_of_the_gridworld():
     study = Study(mechrl.load("gridworld"), None, Budget(300, 2, 50))
+    with pytest.raises(NotApplicableError, match="no untrained copy"):
+        next(play.returns(study))
     behaviour, prediction = shapley.shapley_values(study)
     assert "its action are those of x" in behaviour.findings[0].claim
     assert "its value estimate are those of y" in prediction.findings[0].claim

@@ -73,6 +73,8 @@ def _patching(effects: Traced, site: str, chosen: list[int]) -> Panel:
 
 
 def circuit(study: Study) -> Iterator[Panel]:
+    if all(study.agent.actual.sites.info(site).kind == "input" for site in study.acting_sites):
+        raise NotApplicableError("The agent has no hidden layer.")
     rows = study.spread(2 * study.budget.states)  # Half of them are held out.
     options = {"sites": study.acting_sites, "by": "node", "seed": study.seed}
     study.circuit = MECHRL.patching.find_circuit(study.agent, rows, **options).named("circuit")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mechrl.core.errors import NotApplicableError
 from mechrl.report.page import Panel
 from mechrl.report.study import Study
 from mechrl.report.timeline import Film
@@ -10,6 +11,11 @@ from mechrl.rollouts.video import pictures_of
 
 
 def returns(study: Study) -> Iterator[Panel]:
+    if next(study.agent.actual.module.parameters(), None) is None:
+        raise NotApplicableError(
+            "The agent has no weights, so there is no untrained copy to compare it with. "
+            "mechrl.evaluate gives its return."
+        )
     untrained, play = study.agent.untrained(study.seed), study.play
     both = MECHRL.compare(untrained, study.agent, study.env, **play).named("both")
     is_better = both.actual.estimate.low > 0
