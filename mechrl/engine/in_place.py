@@ -12,6 +12,11 @@ from torch.nn import functional
 
 from mechrl.engine.graph import Graph, Node, Ref
 
+
+def _flagged(activation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return activation(*args, **kwargs | {"inplace": True})
+
+
 IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "add": Tensor.add_,
     "sub": Tensor.sub_,
@@ -22,10 +27,8 @@ IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "masked_fill": Tensor.masked_fill_,
     "gelu": torch.ops.aten.gelu_,
     "relu": lambda x, **_: x.relu_(),
-    "leaky_relu": lambda *args, **kwargs: functional.leaky_relu(
-        *args, **kwargs | {"inplace": True}
-    ),
-    "elu": lambda *args, **kwargs: functional.elu(*args, **kwargs | {"inplace": True}),
+    "leaky_relu": partial(_flagged, functional.leaky_relu),
+    "elu": partial(_flagged, functional.elu),
 }
 LAYERS = {"conv2d", "linear"}
 MAKE_NEW_TENSORS = {*IN_PLACE, *LAYERS, "matmul", "softmax"}

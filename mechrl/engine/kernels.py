@@ -135,7 +135,7 @@ def max_pool2d(
     is_plain = pair(dilation) == (1, 1) and not ceil_mode and not return_indices
     is_centred = all(size > max(2 * pad, 1) for size, _, pad in windows)
     if not (is_last and is_plain and is_centred and input.is_cpu) or torch.is_grad_enabled():
-        options = stride, padding, dilation, ceil_mode, return_indices
+        options: Any = stride, padding, dilation, ceil_mode, return_indices
         return functional.max_pool2d(input, kernel_size, *options)
     return _max_down(_max_down(input, *windows[0]).mT, *windows[1]).mT
 

@@ -110,8 +110,14 @@ def mean_gradient_on_graph(
     plain = partial(mean_gradient, _within(block, fn))
     if block.graph is not None:
         fast = _Split(block, block.graph, list(end), steps)
-        sample, few = tree.take((start, end), slice(2)), 3 if fast.rectified else 1
-        if _close(fast.mean_gradient(*sample, few, at_once), plain(*sample, few, at_once)):
+        first, last = tree.take((start, end), slice(2))
+        sample = (
+            first,
+            last,
+            3 if fast.rectified else 1,
+            at_once,
+        )  # A kink shows only between points.
+        if _close(fast.mean_gradient(*sample), plain(*sample)):
             return fast.mean_gradient(start, end, steps, at_once)
     return plain(start, end, steps, at_once)
 
@@ -127,7 +133,7 @@ def noisy_gradient_on_graph(
     size, *others = spread.values()
     if block.graph is not None and not others and (size[0].numel() == 1 or not size.stride(0)):
         fast, sample = _Split(block, block.graph, list(centre)), (centre, spread, draws)
-        few = (*tree.take(sample, slice(2)), at_once)
+        few: Any = (*tree.take(sample, slice(2)), at_once)
         if fast.suits_noise and _close(fast.noisy_gradient(*few), plain(*few)):
             return fast.noisy_gradient(*sample, at_once)
     return plain(centre, spread, draws, at_once)

@@ -167,8 +167,8 @@ def smoothgrad(
         spreads[name] = noise * _range(values) if std is None else question.like(name, std, "std")
 
     def smoothed(block: Block) -> tuple[Points, Tensor]:
-        own = tree.take((real, spreads), block.rows)
-        found = noisy_gradient_on_graph(block, question.at, *own, draws, question.at_once)
+        centre, spread = tree.take((real, spreads), block.rows)
+        found = noisy_gradient_on_graph(block, question.at, centre, spread, draws, question.at_once)
         return found, block.before
 
     variants = question.variants([name for name in real if name not in question.leaves])

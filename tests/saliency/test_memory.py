@@ -52,6 +52,17 @@ def test_the_cue_step_is_found_in_the_bundled_agents(name, method):
     assert found.strongest_step.mode().values == 0
 
 
+def test_the_control_is_the_curve_of_an_untrained_copy():
+    agent = agent_of(RECURRENT["gru_cell"](), env=Countdown)
+    rollout, fresh = mechrl.record(agent, steps=12, sites=[]), agent.untrained(seed=3)
+
+    found = drop_frames(agent, rollout, fill=0.0, seed=3)
+
+    expected = drop_frames(fresh, mechrl.replay(fresh, rollout), fill=0.0).values
+    assert_close(found.control, expected, equal_nan=True)
+    assert not torch.allclose(found.control, found.values, equal_nan=True)
+
+
 def test_others_agents_use_their_past(agents):
     transformer = load_dt(agents)
     rollout = mechrl.record(transformer, steps=60, sites=[])
