@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import torch
@@ -72,7 +73,8 @@ def _registration(pool: EnvPool) -> EnvSpec | None:
     if spec is None or not isinstance(spec.entry_point, str):
         return spec
     # A name such as "__main__:Game" means nothing there, and the class itself can be sent.
-    return replace(spec, entry_point=load_env_creator(spec.entry_point))
+    make: Any = load_env_creator(spec.entry_point)
+    return replace(spec, entry_point=make)
 
 
 def _opening(agent: Agent, play: Play) -> list[Tensor]:

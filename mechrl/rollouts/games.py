@@ -20,6 +20,15 @@ OBSERVATION_NAMES = {
     "Acrobot": ("cos_1", "sin_1", "cos_2", "sin_2", "angular_velocity_1", "angular_velocity_2"),
     "MountainCar": ("position", "velocity"),
     "MountainCarContinuous": ("position", "velocity"),
+    "mechrl/Ducks": (
+        *(f"in_{place}" for place in ("north", "east", "south", "west", "hall")),
+        *(
+            f"{verb}_{tag}"
+            for verb in ("wants", "sees")
+            for tag in ("red", "green", "blue", "yellow")
+        ),
+        "doors_shut",
+    ),
 }
 
 # The bits of Breakout's first 36 bytes that are on the screen: six rows of each strip of the wall.

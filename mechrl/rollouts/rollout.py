@@ -301,7 +301,8 @@ class Narrowed:
         """A worker is sent these rows alone, or on disk just their places."""
         column, rows = self.column, self.rows
         while isinstance(column, Narrowed):
-            column, rows = column.column, column.rows[rows]
+            rows = column.rows[rows]
+            column = column.column
         own = (
             replace(column, stored=column.stored[rows])
             if isinstance(column, DiskColumn)

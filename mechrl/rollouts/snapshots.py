@@ -3,8 +3,9 @@
 import copy
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import zip_longest
 from types import FunctionType
 from typing import Any
@@ -34,6 +35,8 @@ SETUP = frozenset(
     | {"_ezpickle_args", "_ezpickle_kwargs"}
 )
 UNCOPYABLE = (TypeError, ValueError, AttributeError, pickle.PicklingError)
+# A restore asks the same about hundreds of attributes.
+_by_type: Callable[[Any], Callable[[type], bool]] = lru_cache(maxsize=1024)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,13 +118,15 @@ def restore(env: Any, saved: Snapshot) -> tuple[Any, Tree]:
 
 def layers_of(env: Any) -> list[Any]:
     """The wrappers from the outside in, and then the game."""
-    if isinstance(env, gym.vector.VectorEnv) or not _is_environment(env):
+    if isinstance(env, gym.vector.VectorEnv) or not _is_environment(type(env)):
         raise TypeError(
             f"Expected one Gymnasium or PettingZoo environment, but got {type(env).__name__}. "
             "Make one with mechrl.make_env(id)."
         )
     layers = [env]
-    while inner := list(filter(_is_environment, map(vars(layers[-1]).get, HOLD_THE_NEXT_LAYER))):
+    while inner := [
+        x for x in map(vars(layers[-1]).get, HOLD_THE_NEXT_LAYER) if _is_environment(type(x))
+    ]:
         layers.append(inner[0])
     return layers
 
@@ -157,9 +162,10 @@ _REMEDY = (
 )
 
 
-def _is_environment(candidate: Any) -> bool:
+@_by_type
+def _is_environment(kind: type) -> bool:
     families = ("gymnasium.core", "pettingzoo.utils.env")
-    return any(kind.__module__ in families for kind in type(candidate).__mro__)
+    return any(base.__module__ in families for base in kind.__mro__)
 
 
 def _saved_layers(env: Any) -> list[Any]:
@@ -188,12 +194,13 @@ def _kind(env: Any) -> tuple[str, ...]:
 
 def _stays(name: str, value: Any) -> bool:
     """Code, spaces, windows and the emulator belong to one copy of the environment."""
-    return name in SETUP or isinstance(value, FunctionType | gym.Space) or _is_handle(value)
+    return name in SETUP or _is_per_copy(type(value))
 
 
-def _is_handle(value: Any) -> bool:
-    kind = type(value)
-    return kind.__module__.startswith("pygame") or kind.__name__ == "ALEInterface"
+@_by_type
+def _is_per_copy(kind: type) -> bool:
+    is_handle = kind.__module__.startswith("pygame") or kind.__name__ == "ALEInterface"
+    return is_handle or issubclass(kind, FunctionType | gym.Space)
 
 
 def _state_of(layer: Any) -> dict[str, Any]:
@@ -210,8 +217,9 @@ def _spaces(layer: Any) -> list[gym.Space[Any]]:
         else:
             yield space
 
-    held = sorted({**vars(type(layer)), **vars(layer)}.items())
-    return [part for _, value in held if isinstance(value, gym.Space) for part in parts(value)]
+    held = {**vars(type(layer)), **vars(layer)}
+    names = sorted(name for name, value in held.items() if isinstance(value, gym.Space))
+    return [part for name in names for part in parts(held[name])]
 
 
 class _Writer(pickle.Pickler):

@@ -17,7 +17,8 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-Part, Done = TypeVar("Part"), TypeVar("Done")
+Part = TypeVar("Part")
+Done = TypeVar("Done")
 
 # Ray's backend gives no result until it has all, so tasks go out in waves. A wave is also the most
 # that a dead worker can cost.

@@ -43,34 +43,6 @@ def test_the_test_game_does_show_a_change_of_batch():
     assert (one.returns - many.returns).abs().max() > 0.01
 
 
-def test_local_cores_lose_nothing_with_a_worker_and_give_the_same_results(tmp_path):
-    clusters.check_a_killed_worker(tmp_path)
-    clusters.check_same_results(tmp_path)
-
-
-def test_dask_loses_nothing_with_a_worker_and_gives_the_same_results(tmp_path):
-    from distributed import Client, LocalCluster
-
-    local = {"host": "127.0.0.1", "dashboard_address": None}
-    local |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
-        Client(cluster),
-        joblib.parallel_config(backend="dask"),
-    ):
-        clusters.check_same_results(tmp_path, n_jobs=-1)
-        clusters.check_a_killed_worker(tmp_path)
-
-
-def test_ray_loses_nothing_with_a_worker(tmp_path):
-    isolated = ["unshare", "--map-root-user", "--net"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
-        missing("Ray is tested only in a network namespace, which `unshare` cannot make here.")
-    command = [*isolated, sys.executable, "-m", "tests.support.clusters", tmp_path]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=900)
-    assert (tmp_path / "killed").exists()
-
-
 def test_any_number_of_workers_gives_the_same_returns(threads):
     agent = chaotic_agent()
     other, options = agent.edited(mechrl.Ablate("1")), {"episodes": 11, "envs": 3, "max_steps": 40}
@@ -109,13 +81,16 @@ def test_a_shard_that_is_there_twice_is_noticed(tmp_path):
 
 
 def test_patching_sweeps_are_the_same_on_workers(monkeypatch):
-    monkeypatch.setattr("mechrl.engine.blocks.BLOCK_ENTRIES", 300)
     agent, (clean, corrupt) = agent_of(Mlp()), torch.randn(2, 20, 4)
     for sweep in (
         lambda n: mechrl.patching.sweep(agent, clean, corrupt, n_jobs=n),
         lambda n: mechrl.patching.ablate(agent, clean, value="resample", n_jobs=n),
     ):
-        alone, together = sweep(1), sweep(2)
+        whole = sweep(1)
+        with monkeypatch.context() as patched:
+            patched.setattr("mechrl.engine.blocks.BLOCK_ENTRIES", 300)
+            alone, together = sweep(1), sweep(2)
+        assert_close((together.values, together.gap), (whole.values, whole.gap))
         assert_close((together.values, together.gap), (alone.values, alone.gap), **EXACTLY)
 
 
@@ -190,12 +165,6 @@ def test_a_worker_computes_on_one_thread(request):
     assert torch.get_num_threads() == 2
 
 
-def test_a_setting_that_workers_lack_is_noticed(monkeypatch):
-    monkeypatch.setattr(Countdown.__init__, "__defaults__", ((20, 30),))
-    with pytest.raises(RuntimeError, match="differently in a worker"):
-        mechrl.evaluate(agent_of(Mlp()), Countdown, episodes=4, envs=2, n_jobs=2)
-
-
 def test_workers_that_keep_failing_are_given_up_on(threads, monkeypatch):
     monkeypatch.setattr("mechrl.rollouts.workers._run_task", lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="failed 3 times"):
@@ -215,3 +184,35 @@ def test_what_cannot_go_to_workers_is_refused_with_the_cause(threads, tmp_path):
     broken = agent.edited(mechrl.Ablate("fc1", torch.nan))
     with pytest.raises(mechrl.DivergedError, match="at step 0 of episode"):
         mechrl.evaluate(broken, Countdown, **options)
+
+
+# These come last, so that the tests above share one pair of local workers.
+def test_local_cores_lose_nothing_with_a_worker_and_give_the_same_results(tmp_path):
+    clusters.check_same_results(tmp_path)
+    clusters.check_a_killed_worker(tmp_path)
+
+
+def test_dask_loses_nothing_with_a_worker_and_gives_the_same_results(tmp_path, monkeypatch):
+    from distributed import Client, LocalCluster
+
+    local = {"host": "127.0.0.1", "dashboard_address": None}
+    local |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
+        Client(cluster),
+        joblib.parallel_config(backend="dask"),
+    ):
+        clusters.check_same_results(tmp_path, n_jobs=-1)
+        monkeypatch.setattr(Countdown.__init__, "__defaults__", ((20, 30),))  # Workers lack this.
+        with pytest.raises(RuntimeError, match="differently in a worker"):
+            mechrl.evaluate(agent_of(Mlp()), Countdown, episodes=4, envs=2, n_jobs=2)
+        clusters.check_a_killed_worker(tmp_path)
+
+
+def test_ray_loses_nothing_with_a_worker(tmp_path):
+    isolated = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        missing("Ray is tested only in a network namespace, which `unshare` cannot make here.")
+    command = [*isolated, sys.executable, "-m", "tests.support.clusters", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=900)
+    assert (tmp_path / "killed").exists()

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import mechrl
 from tests.support.environments import Countdown
-from tests.support.networks import Mlp, agent_of
+from tests.support.networks import NETWORKS, Mlp, agent_of
 
 
 def constant_agent(logits):
@@ -101,3 +101,13 @@ def test_running_normalisation_is_frozen_and_empty_statistics_are_refused():
     mechrl.evaluate(agent, env, episodes=3)
     assert (env.obs_rms.mean == mean).all()
     assert env.update_running_mean
+
+
+def test_the_original_agent_forgets_each_episode_that_it_has_shadowed():
+    agent, direction = (
+        agent_of(NETWORKS["gru_cell"]()),
+        mechrl.Direction.along("actor", torch.eye(2)[0]),
+    )
+    curve = mechrl.steering.sweep(agent, direction, Countdown, [1], episodes=4, envs=1)
+    assert curve.kl[0, 0].abs().max() < 1e-10
+    assert curve.kl[0, 1].min() > 1e-3
