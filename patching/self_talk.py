@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import altair as alt
+import numpy as np
 import pandas as pd
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,6 +19,7 @@ from mechrl.core.charts import CONTROL, FINDING
 from mechrl.core.intervals import mean_estimate
 from mechrl.selftalk.variants import VARIANTS
 from mechrl.zoo import ducks
+from mechrl.zoo.ducks.environment import HALL, NO_TAG, ROOMS, STEPS, Houses
 from mechrl.zoo.ducks.network import ONE_HOT, SENTENCES, build
 from mechrl.zoo.ducks.train import train
 
@@ -45,6 +47,23 @@ def measured(title, seed):
     return {"agent": title, "seed": seed, "return": float(result.returns.mean()), **scores}
 
 
+def scripted_return(remembers, episodes=4000):
+    """A searcher that forgets between trials, or else only when a tag is not where it was."""
+    rng = np.random.default_rng(0)
+    houses, rows, total = Houses(episodes, rng), np.arange(episodes), 0.0
+    known = np.full((episodes, len(ROOMS)), NO_TAG)
+    for _ in range(STEPS):
+        inside, room, seen = houses.place != HALL, houses.place % HALL, houses.in_sight
+        was = known[rows, room]
+        moved = inside & (was != seen) & ((was != NO_TAG) | (known == seen[:, None]).any(1))
+        known[moved | (houses.shut & (not remembers))] = NO_TAG
+        known[rows[inside], room[inside]] = seen[inside]
+        best = (2 * (known == houses.wanted[:, None]) + (known == NO_TAG)).argmax(1)
+        onward = np.where(seen == houses.wanted, room, (room + 2) % HALL)
+        total += houses.step(np.where(inside, onward, best), rng).mean()
+    return total
+
+
 def chart(runs):
     measures = ["correctness", "correlational", "causal", "causal, memory kept", RELATIVE]
     long = runs.melt(["agent", "seed"], measures, "measure")
@@ -70,4 +89,7 @@ if __name__ == "__main__":
         for name, column in group.drop(columns="agent").items():
             estimate = mean_estimate(torch.tensor(column.to_numpy()))
             print(f"  {name}: {estimate}, from {column.min():.3f} to {column.max():.3f}")
+    print(
+        f"Scripted: {scripted_return(True):.2f} with memory, {scripted_return(False):.2f} without"
+    )
     chart(runs).save(Path(__file__).with_suffix(".png"), scale_factor=1.5)

@@ -119,9 +119,10 @@ def _number(labels: Mapping[str, Any], name: str, count: int) -> int:
     if name not in labels:
         raise UnknownNameError("concept", name, labels, "Supply it with concepts=.")
     value = labels[name]
-    if value is None or (np.ndim(value) == 0 and value != value):
+    is_scalar = isinstance(value, int | float) or np.ndim(value) == 0
+    if is_scalar and (value is None or value != value):
         return SILENT
-    if np.ndim(value) or value not in range(SILENT, count):
+    if not is_scalar or value not in range(SILENT, count):
         raise ValueError(
             f"The concept {name!r} must be a whole number from 0 to {count - 1}, or NaN where it is "
             f"missing, but is {value!r}."

@@ -6,8 +6,8 @@ from gymnasium.utils.env_checker import check_env
 import mechrl
 from mechrl import selftalk
 from mechrl.zoo import ducks
+from mechrl.zoo.ducks import train as script
 from mechrl.zoo.ducks.environment import FEATURES, HALL, ROOMS, Ducks, Houses
-from mechrl.zoo.ducks.train import train
 
 
 def test_the_rules_of_a_trial():
@@ -16,13 +16,13 @@ def test_the_rules_of_a_trial():
     env.reset(seed=0)
     env.house.tags[0], env.house.wanted[0] = [2, 0, 3, 1], 0
     for action, shown, reward in [
-        ("north", {"in hall"}, 0),  # The doors were shut.
-        ("north", {"in north", "sees blue"}, 0),
-        ("north", {"in north", "sees blue"}, 0),
-        ("east", {"in north", "sees blue"}, 0),
-        ("south", {"in hall"}, 0),
-        ("east", {"in east", "sees red"}, 0),
-        ("east", {"in hall", "doors shut"}, 1),
+        ("north", {"in_hall"}, 0),  # The doors were shut.
+        ("north", {"in_north", "sees_blue"}, 0),
+        ("north", {"in_north", "sees_blue"}, 0),
+        ("east", {"in_north", "sees_blue"}, 0),
+        ("south", {"in_hall"}, 0),
+        ("east", {"in_east", "sees_red"}, 0),
+        ("east", {"in_hall", "doors_shut"}, 1),
     ]:
         obs, earned, *_ = env.step(ROOMS.index(action))
         assert {FEATURES[at] for at in obs.nonzero()[0] if "wants" not in FEATURES[at]} == shown
@@ -65,8 +65,30 @@ def test_an_injected_message_sends_the_bundled_agent_to_each_room():
     assert untrained.gain().low <= 0
 
 
-def test_the_training_script_learns_and_leaves_the_random_state_alone():
+def test_training_follows_the_policy_gradient_of_the_rewards_that_were_earned():
+    talk = mechrl.load("ducks").module
+    run, played = script.play(talk, selftalk.Variant("pd"), np.random.default_rng(0))
+    logits, values, rewards = run.output.logits, run.output.value.detach(), played["reward"]
+    assert rewards[:-1].sum(0).mean() > 12
+    assert (
+        talk.vocabulary.words(run.output.state["message"])[..., 0] == played["room"]
+    ).float().mean() > 0.7
+    advantages = torch.zeros_like(values)
+    for step in reversed(range(len(values) - 1)):
+        future = values[step + 1] + script.LAMBDA * advantages[step + 1]
+        advantages[step] = rewards[step] + script.DISCOUNT * future - values[step]
+    policy = torch.distributions.Categorical(logits=logits)
+    gain = policy.log_prob(played["action"]) * advantages + script.ENTROPY * policy.entropy()
+    losses = (script.reinforce(script.a2c_loss(), run, played), -gain[:-1].mean())
+    ours, expected = (torch.autograd.grad(loss, logits)[0] for loss in losses)
+    torch.testing.assert_close(ours, expected, atol=1e-8, rtol=1e-3)
+
+
+def test_training_repeats_from_its_seed_and_leaves_the_random_state_alone():
     before = torch.get_rng_state()
-    short, longer = (ducks.wrap(train("pd", updates=count), act="sample") for count in (2, 120))
+    one, same, other = (
+        script.train("pd", seed=seed, updates=3).policy.head.weight for seed in (0, 0, 1)
+    )
     assert torch.equal(before, torch.get_rng_state())
-    assert mechrl.compare(short, longer, episodes=30).estimate.low > 0
+    assert torch.equal(one, same)
+    assert not torch.equal(one, other)

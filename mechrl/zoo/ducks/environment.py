@@ -9,18 +9,15 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Float, Int, UInt8
 
+from mechrl.rollouts.games import OBSERVATION_NAMES
+
 ENV_ID = "mechrl/Ducks-v0"
 STEPS, RESHUFFLE = 48, 0.1
 # An action heads for the room of its name.
 ROOMS = ("north", "east", "south", "west")
 TAGS = ("red", "green", "blue", "yellow")
 HALL, NO_TAG = len(ROOMS), len(TAGS)
-FEATURES = (
-    *(f"in {place}" for place in (*ROOMS, "hall")),
-    *(f"wants {tag}" for tag in TAGS),
-    *(f"sees {tag}" for tag in TAGS),
-    "doors shut",
-)
+FEATURES = OBSERVATION_NAMES["mechrl/Ducks"]
 PLACES, SIGHTS = np.eye(HALL + 1, dtype=np.float32), np.eye(NO_TAG + 1, NO_TAG, dtype=np.float32)
 
 TILE_PIXELS = 32
@@ -80,7 +77,6 @@ class Ducks(gym.Env[np.ndarray, Any]):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
-    feature_names = FEATURES
 
     def __init__(self, reshuffle: float = RESHUFFLE, render_mode: str | None = None) -> None:
         if not 0 <= reshuffle <= 1:
