@@ -39,9 +39,13 @@ class Finding:
             for label, x in [*self.effects.items(), *self.controls.items()]
         ]
 
+    @property
+    def mark(self) -> str:
+        return "" if self.holds is None else "Beats its control" if self.holds else "Inconclusive"
+
     def __str__(self) -> str:
         figures = [f"    {label}: {self.written(x)}" for label, x in self.figures]
-        return "\n".join([self.claim, *figures])
+        return "\n".join([f"[{self.mark}] " * bool(self.mark) + self.claim, *figures])
 
     def written(self, figure: Estimate) -> str:
         """Figures that are compared get the same decimals: for "g", those of the largest."""

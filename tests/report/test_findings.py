@@ -155,7 +155,7 @@ def test_an_agent_that_talks_to_itself_is_found_to_obey():
         messages.faithfulness, Study(mechrl.load("ducks"), None, Budget(40, 8, 200))
     )
     assert found.holds
-    assert found.effects["Obeyed"].low > found.controls["By chance"].mean
+    assert found.effects["Obeyed"].low > found.controls["Not told"].mean
 
 
 def test_shapley_values_name_the_features_of_the_gridworld():
@@ -204,8 +204,10 @@ def test_a_report_says_when_its_ranking_of_teammates_is_chance(weight):
 
 def test_figures_that_are_compared_get_the_same_decimals():
     effects = {"Own": Estimate(0.2751, 0.26, 0.29), "Lost": Estimate(*[math.nan] * 3)}
-    assert str(Finding("Claim.", effects, {"Random": -0.0002}, spec="+.3g")).splitlines() == [
-        "Claim.",
+    assert str(
+        Finding("Claim.", effects, {"Random": -0.0002}, holds=False, spec="+.3g")
+    ).splitlines() == [
+        "[Inconclusive] Claim.",
         "    Own: +0.275 (95% interval +0.260 to +0.290)",
         "    Lost: no value",
         "    Random: +0.000",

@@ -24,7 +24,7 @@ def faithfulness(study: Study) -> Iterator[Panel]:
     found = finding(
         "With its memory rolled back, it obeys a message that is put in place of its own this often.",
         {"Obeyed": interval(causal, "score"), "With memory kept": interval(kept, "score")},
-        {"By chance": causal["control"]},
+        {"Not told": causal["control"]},
         causal.actual["gain_low"] > 0,
         ".0%",
     )
