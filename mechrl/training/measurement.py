@@ -68,8 +68,8 @@ class Measurement(Stored):
             for site, similarity in reading.drift.items():
                 cka = similarity.to_frame().iloc[0]
                 found[Series("drift", name, site)] = {
-                    "low": 1 - cka["high"],
-                    "high": 1 - cka["low"],
+                    "low": _drift(cka["high"]),
+                    "high": _drift(cka["low"]),
                 }
         if (credit := self.credit) is not None:
             assert credit.episode is not None
@@ -90,7 +90,7 @@ class Measurement(Stored):
 
     def _values(self) -> Iterator[tuple[Series, float]]:
         for name, reading in self.readings.items():
-            drift = {site: 1 - float(cka.values) for site, cka in reading.drift.items()}
+            drift = {site: _drift(float(cka.values)) for site, cka in reading.drift.items()}
             measures = {"drift": drift, "dead": reading.dead, "dormant": reading.dormant}
             for measure, by_site in measures.items():
                 yield from ((Series(measure, name, site), x) for site, x in by_site.items())
@@ -103,6 +103,11 @@ class Measurement(Stored):
         for measure, values in by_teammate.items():
             for name, value in zip(credit.names, values.tolist(), strict=True):
                 yield Series(measure, name), value
+
+
+def _drift(cka: float) -> float:
+    """Rounding can put the CKA of equal weights above 1."""
+    return max(1 - cka, 0.0)
 
 
 def _shares(sizes: Float[Tensor, "*batch teammate"]) -> Float[Tensor, "*batch teammate"]:

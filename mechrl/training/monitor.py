@@ -23,6 +23,7 @@ from mechrl.training.gauge import Gauge, Probing, parts_of
 from mechrl.training.history import History
 from mechrl.training.measurement import ALONE, Measurement
 from mechrl.training.pacing import Pacer
+from mechrl.training.stages import Witness, frozen, same_statistics
 
 Concepts: TypeAlias = str | Sequence[str] | Mapping[str, Any] | Callable[..., Any] | None
 WholeRead: TypeAlias = Literal["flat", "pooled"]
@@ -49,8 +50,8 @@ class Monitor:
     Make it before training, call `update(step)` in the loop, and read `history()`. It measures copies
     of the weights on one fixed set of states, and leaves the run's random numbers alone.
 
-    `agent` wraps the network that is being trained: an agent, a team or a world model. If its
-    normalisation changes outside the module, pass a function that wraps it as it is now.
+    `agent` wraps the network that is being trained: an agent, a team or a world model. It may
+    also be a function that wraps the network with its normalisation as that is now.
 
     The states are `steps` steps of the first weights' play in `env` (an id or a factory), in episodes
     cut at `max_steps`; or else `env` is a rollout. `concepts` are names of the states' concepts,
@@ -90,9 +91,10 @@ class Monitor:
         self._source = StateSource(env, concepts, steps, max_steps, act, seed)
         self._probing = Probing(self._source.names, kind, read, max_features, seed)
         self._measurements: dict[int, Measurement] = {}
-        self._diverged: dict[str, str] = {}
+        self._unmeasured: dict[int, str] = {}
         self._copies: list[Measurement] = []
-        self._copied: Agent | None = None
+        self._copied: tuple[Agent, Agent] | None = None
+        self._reads_outside = self._is_prepared = False
         self._optional: list[int] = []
         self._next_copy_at = 0.0
         self._start = self._step = self._kept_step = start
@@ -104,12 +106,12 @@ class Monitor:
             self._sites = live.resolve(sites)
             if not self._sites:
                 raise ValueError(f"{live.name} has no hidden layers to watch. Name some in sites=.")
-            first, sample = _frozen(live), self._source.sample(live)
+            first, sample = frozen(live), self._source.sample(live)
             # A rollout that was given is long, and one step of it shows whether the agent fits.
             shown = sample[:1] if isinstance(env, Rollout) else sample
-            self._probing.check(
-                parts_of(live, replay(live, shown, sites=self._sites, progress=False))
-            )
+            shown = replay(live, shown, sites=self._sites, progress=False)
+            self._probing.check(parts_of(live, shown))
+            self._witness = Witness(first, shown.inputs, self._sites)
             self.writer = _writer(tensorboard)
         self._name, pacer.expected = live.name, RECORDING_OVER_CHECK * pacer.spent
         pacer.jobs.append((start, partial(self._prepare, first)))
@@ -131,16 +133,28 @@ class Monitor:
                 f"step is a whole number that never falls, but got {step!r} after {self._step}."
             )
         self._step = step = int(step)
-        if step > self._kept_step and (force or self._is_due(step)):
+        pacer = self._pacer
+        is_due = step > self._kept_step and (force or self._is_due(step))
+        is_paid_for = bool(pacer.jobs) and pacer.can_afford
+        if not (is_due or is_paid_for or (force and pacer.jobs)):
+            return
+        if self._finds_a_change_outside() or is_due:
             self._keep(step, is_optional=not force and self._every is None)
-        self._pacer.run(everything=self._every is not None)
+        at_once = self._every is not None or self._reads_outside
+        pacer.run(everything=at_once, at_least_one=is_paid_for)
 
     def history(self) -> History:
         """The run up to the last `update`. Measurements that are still waiting are made now."""
         self.update(self._step, force=True)
         self._pacer.run(everything=True)
         if not self._measurements:
-            raise DivergedError(f"Nothing could be measured: {next(iter(self._diverged.values()))}")
+            raise DivergedError(f"Nothing could be measured: {[*self._unmeasured.values()][-1]}")
+        if self._step > self._start and self._witness.has_the_weights_of(self._live()):
+            warnings.warn(
+                f"The weights of {self._name} are as they were at step {self._start:,}. Does the "
+                "agent wrap the network that is being trained, and not a copy of it?",
+                stacklevel=2,
+            )
         states = self._gauge.states
         settings = {
             "agent": self._name,
@@ -153,7 +167,28 @@ class Monitor:
             "seed": self._source.seed,
         }
         steps, found = list(self._measurements), list(self._measurements.values())
-        return History(steps, found, self._gauge.skipped | self._diverged, settings=settings)
+        skipped = {f"step {step}": reason for step, reason in self._unmeasured.items()}
+        return History(steps, found, self._gauge.skipped | skipped, settings=settings)
+
+    def _finds_a_change_outside(self) -> bool:
+        """If copies of the weights do not fix what the agent computes, no stage can wait."""
+        pacer = self._pacer
+        with pacer.aside():
+            if self._reads_outside or self._witness.agrees():
+                return False
+            self._reads_outside, self._optional = True, []
+            lost = [step for step, _ in pacer.jobs if step != self._step]
+            self._unmeasured |= dict.fromkeys(lost, "something outside the module changed first.")
+            pacer.jobs.clear()
+            if not self._is_prepared:
+                pacer.jobs.append((self._step, partial(self._prepare, frozen(self._live()))))
+        warnings.warn(
+            f"{self._name} depends on something that changes outside its module, so from now on "
+            "each step is measured at once, with new controls. If that is a layer that learns, wrap "
+            "a module that holds it too, or the untrained copies will share its weights.",
+            stacklevel=3,
+        )
+        return True
 
     def _is_due(self, step: int) -> bool:
         if self._every is not None:
@@ -168,7 +203,7 @@ class Monitor:
         pacer, before = self._pacer, self._pacer.spent
         with pacer.aside():
             live = self._live()
-            self._queue(step, live, _frozen(live))
+            self._queue(step, live, frozen(live))
         self._next_copy_at = pacer.training_seconds + 2 * (pacer.spent - before) / pacer.share
         waiting = [each for each in self._optional if each > pacer.jobs[0][0]]
         self._optional = waiting + [step] * is_optional
@@ -188,16 +223,17 @@ class Monitor:
             )
         return found
 
-    def _queue(self, step: int, live: Agent, frozen: Agent) -> None:
-        jobs = self._pacer.jobs
+    def _queue(self, step: int, live: Agent, kept: Agent) -> None:
+        jobs, (earlier, earlier_kept) = self._pacer.jobs, self._copied or (None, kept)
         # Controls must see inputs as the agent does, or better normalisation would pass for learning.
-        if live is not self._copied:
-            jobs.extend((step, partial(self._copy, frozen, n)) for n in range(UNTRAINED_COPIES))
-        jobs.append((step, partial(self._measure, step, frozen)))
-        self._copied, self._kept_step = live, step
+        if live is not earlier or self._reads_outside or not same_statistics(earlier_kept, kept):
+            jobs.extend((step, partial(self._copy, kept, n)) for n in range(UNTRAINED_COPIES))
+        jobs.append((step, partial(self._measure, step, kept)))
+        self._copied, self._kept_step = (live, kept), step
 
     def _prepare(self, first: Agent) -> None:
         self._gauge = Gauge(first, self._source.states(first), self._sites, self._probing)
+        self._is_prepared = True
         for reason in self._gauge.skipped.values() if self._probing.names else ():
             warnings.warn(f"The monitor leaves a concept out. {reason}", stacklevel=2)
 
@@ -209,15 +245,11 @@ class Monitor:
         try:
             self._measurements[step] = found = self._gauge.measure(agent, self._copies)
         except DivergedError as error:  # Whether to stop is the training loop's decision.
-            self._diverged[f"step {step}"] = str(error)
+            self._unmeasured[step] = str(error)
             warnings.warn(f"The monitor skips step {step}. {error}", stacklevel=2)
             return
         if self.writer is not None:
             _write(self.writer, step, found)
-
-
-def _frozen(agent: Agent) -> Agent:
-    return agent.with_weights(agent.network.step.copy_of_weights())
 
 
 def _writer(given: PathLike | Writer | None) -> Writer | None:

@@ -35,9 +35,9 @@ class Pacer:
     def drop(self, step: int) -> None:
         self.jobs = deque(job for job in self.jobs if job[0] != step)
 
-    def run(self, *, everything: bool) -> None:
-        while self.jobs and (everything or self.can_afford):
-            before = self.spent
+    def run(self, *, everything: bool, at_least_one: bool = False) -> None:
+        while self.jobs and (everything or at_least_one or self.can_afford):
+            before, at_least_one = self.spent, False
             with self.aside():
                 self.jobs[0][1]()
             self.jobs.popleft()  # Only now, so that an interrupted job is done again.

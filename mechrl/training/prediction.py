@@ -8,15 +8,18 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechrl.core import tree
 from mechrl.core.agent import Agent
 from mechrl.core.edits import Edit
 from mechrl.core.errors import DivergedError, NotApplicableError, UnknownNameError
 from mechrl.core.inputs import Context, as_tensor
 from mechrl.core.intervals import Estimate, grouped_mean
 from mechrl.core.result import Result
+from mechrl.core.step import forked_random_state
 from mechrl.core.tree import Tree
 from mechrl.rollouts.replay import replay
 from mechrl.rollouts.rollout import Rollout, row_bytes
+from mechrl.training.modes import at_the_mode
 from mechrl.training.world_model import WorldModel
 
 if TYPE_CHECKING:
@@ -89,8 +92,11 @@ def prediction_errors(
 
     def actual(steps: Rollout) -> Tensor:
         seen = steps.obs["observation"]
-        with torch.no_grad():
-            return _as_truth(seen if truth is None else truth(seen), classes)
+        if truth is not None:
+            # It is often the model's encoder, which must not drop units or update its statistics.
+            with model.network.step.borrowed(grad=False), forked_random_state(model.device):
+                seen = at_the_mode(truth, tree.to(seen, model.device))
+        return _as_truth(seen, classes)
 
     spans = list(now.spans(4 * max(map(row_bytes, now.columns.values()))))
 

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from mechrl.core import tree
 from mechrl.core.agent import Agent
+from mechrl.core.edits import Edit, Rows
 from mechrl.core.errors import UnknownNameError
+from mechrl.core.inputs import Context
 from mechrl.core.output import Output
 from mechrl.core.tree import Tree
 from mechrl.core.wrap import wrap_module
@@ -20,6 +22,7 @@ from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.joint import Space, encode
 from mechrl.rollouts.rollout import Rollout, grouped, skeleton
 from mechrl.teams.members import agent_fields
+from mechrl.training.modes import at_the_mode, really_drawing
 
 PREDICTIONS = ("next", "next_binary", "next_classes")
 OUTPUTS = (*PREDICTIONS, "reward", "state")
@@ -61,6 +64,10 @@ class WorldModel(Agent):
         settings = {**whole.settings, "agent": self.name, "acted_by": whole.settings.get("agent")}
         return Rollout(columns, {"obs": skeleton("obs", given)}, settings, self, rollout.rows)
 
+    def apply_edit(self, edit: Edit, rows: Rows, context: Context) -> Rows:
+        with really_drawing():
+            return super().apply_edit(edit, rows, context)
+
     def env_for(self, game: Any) -> Any:
         raise TypeError(
             "A world model does not act, so it has no return. Score it, or an edit of it, with "
@@ -76,6 +83,7 @@ def wrap_world_model(
     outputs: str | Sequence[str | None] = "next",
     state: Tree = None,
     step: Callable[..., Any] | None = None,
+    take_mode: bool = False,
     policy: Agent | None = None,
     env: EnvSource = None,
     name: str | None = None,
@@ -90,6 +98,8 @@ def wrap_world_model(
     (numbers: an observation or a latent), "next_binary" (a logit for each entry) or "next_classes"
     (logits along the last axis). The others are "reward" and "state".
 
+    A model that samples its latent needs `take_mode`, with which each draw gives its likeliest value.
+
     Recordings show `policy` playing in `env`; by default, they show uniformly random actions.
     """
     names = _checked((outputs,) if isinstance(outputs, str) else tuple(outputs))
@@ -100,14 +110,25 @@ def wrap_world_model(
     policy = policy or _random_policy(example, action_space)
     policy = policy if env is None else replace(policy, env=env)
     first = torch.zeros(1, *(action_space.shape or ()))
-    agent = wrap_module(
-        module,
-        {"observation": example, "action": encode(action_space, first)},
-        step=partial(_predict, step or module, names),
-        state=state,
-        env=policy.env,
-        name=name,
-    )
+    call = partial(at_the_mode, step or module) if take_mode else step or module
+    try:
+        agent = wrap_module(
+            module,
+            {"observation": example, "action": encode(action_space, first)},
+            step=partial(_predict, call, names),
+            state=state,
+            env=policy.env,
+            name=name,
+        )
+    except ValueError as error:  # The usual remedies are a policy's.
+        if "different outputs for the same input" not in str(error):
+            raise
+        sampling = "a step= that does not sample" if take_mode else "take_mode=True"
+        raise ValueError(
+            "The model gives different outputs for the same input, so no effect could be told from "
+            f"noise. If it samples its latent, pass {sampling}. If it keeps memory, pass that "
+            "through state=."
+        ) from None
     return WorldModel(**agent_fields(agent), policy=policy, action_space=action_space)
 
 

@@ -1,6 +1,7 @@
 """The monitor in a plain loop: what it finds, what it costs, and what it leaves alone."""
 
 import random
+from contextlib import nullcontext
 from functools import partial
 
 import gymnasium as gym
@@ -93,9 +94,53 @@ def test_what_was_there_from_the_start_has_not_emerged():
     learn_first_entry(net, None, 60)
     monitor = Monitor(wrapped(net), concepts="obs[0]", start=60, **FEW)
     monitor.update(61)
-    history = monitor.history()
+    with pytest.warns(UserWarning, match="as they were at step 60"):
+        history = monitor.history()
     assert history.select(measure="probe").to_frame()["learned"].all()
     assert history.emergence()["emerged"].isna().all()
+
+
+class Normaliser(nn.Module):
+    """Until it has statistics, large entries drown the first."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor([1.0] + [100.0] * 19))
+
+    def forward(self, obs):
+        return obs * self.scale
+
+
+@pytest.mark.filterwarnings("ignore:The weights of")
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_better_normalisation_does_not_pass_for_learning(is_inside):
+    torch.manual_seed(0)
+    normaliser, net = Normaliser(), bottleneck()
+    inside, outside = nn.Sequential(normaliser, net), lambda obs: net(normaliser(obs))
+    agent = wrapped(inside) if is_inside else wrapped(net, step=outside)
+    monitor = Monitor(agent, concepts="obs[0]", every=1, **FEW)
+    normaliser.scale[1:] = 0
+    with nullcontext() if is_inside else pytest.warns(UserWarning, match="outside its module"):
+        monitor.update(1)
+    found = monitor.history().emergence().iloc[0]
+    assert found["change"] > 0.9
+    assert found["untrained"] > 0.9
+    assert pd.isna(found["emerged"])
+
+
+@pytest.mark.filterwarnings("ignore:The weights of")
+def test_no_stage_is_measured_with_the_statistics_of_a_later_one():
+    normaliser, net = Normaliser(), bottleneck()
+    agent = wrapped(net, step=lambda obs: net(normaliser(obs)))
+    monitor = Monitor(agent, concepts="obs[0]", overhead=1e-9, **FEW)
+    normaliser.scale[1:] = 50
+    with pytest.warns(UserWarning, match="outside its module"):
+        monitor.update(1)
+    normaliser.scale[1:] = 0
+    monitor.update(2)
+    history = monitor.history()
+    assert (history.steps, list(history.skipped)) == ([1, 2], ["step 0"])
+    assert history.select(measure="probe").values.flatten().round().tolist() == [0, 1]
 
 
 def test_scores_and_drift_are_those_of_the_methods_on_checkpoints():

@@ -116,7 +116,8 @@ def test_controls_see_observations_as_they_are_normalised_at_each_step():
     model = model_of(PPO, normalised("CartPole-v1"), learning_rate=0.0, **ON_POLICY)
     callback = MonitorCallback(concepts="pole_angle", every=128, steps=300, max_steps=20)
     model.learn(128, callback=callback)
-    history = callback.history()
+    with pytest.warns(UserWarning, match="as they were at step 0"):
+        history = callback.history()
     assert (history.emergence()["change"] > 0.05).all()
     assert history.emergence()["emerged"].isna().all()
 

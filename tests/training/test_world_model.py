@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch import distributions as dist
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -110,6 +111,60 @@ def test_a_model_reads_any_policys_rollout_with_its_concepts(tmp_path):
         training.prediction_errors(model, played)
     errors = training.prediction_errors(model, played, truth=lambda obs: obs > 0)
     assert errors.difference("no change").mean < -0.2
+
+
+class Sampling(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.prior, self.latent = draw, nn.Linear(5, 3), nn.Identity()
+
+    def forward(self, obs, action):
+        return self.latent(self.draw(self.prior(torch.cat([obs, action], 1)))), action[:, 0]
+
+
+def one_hot(x):
+    return functional.one_hot(x.argmax(1), 3).float()
+
+
+DRAWS = {
+    "normal": (lambda x: dist.Independent(dist.Normal(x, 2.0), 1).rsample(), torch.clone),
+    "normal, no gradient": (lambda x: dist.Normal(x, 2.0).sample(), torch.clone),
+    "by hand": (lambda x: x + 2 * torch.randn_like(x), torch.clone),
+    "classes": (lambda x: dist.OneHotCategoricalStraightThrough(logits=x).rsample(), one_hot),
+    "gumbel": (lambda x: functional.gumbel_softmax(x, hard=True), one_hot),
+    "relaxed": (
+        lambda x: dist.RelaxedOneHotCategorical(torch.tensor(0.5), logits=x).rsample(),
+        lambda x: (2 * x).softmax(1),
+    ),
+    "bits": (lambda x: dist.Bernoulli(logits=x).sample(), lambda x: (x > 0).float()),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_sampled_latent_is_refused_or_taken_at_its_mode(name, pushes):
+    torch.manual_seed(0)
+    draw, mode = DRAWS[name]
+    net, before = Sampling(draw), torch.get_rng_state()
+    with pytest.raises(ValueError, match="take_mode=True"):
+        planted(net)
+    found = planted(net, take_mode=True)(pushes.obs).mean
+    assert_close(found, mode(net.prior(torch.cat([*pushes.obs.values()], 1))))
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_an_edit_still_adds_noise_to_a_model_at_its_mode(pushes):
+    model = planted(Sampling(DRAWS["normal"][0]), take_mode=True)
+    noisy = model.edited(mechrl.Edit("latent", lambda x: x + torch.randn_like(x)))
+    assert (noisy(pushes.obs).mean - model(pushes.obs).mean).std() == pytest.approx(1, abs=0.15)
+
+
+def test_an_encoder_that_gives_the_truth_runs_in_eval_mode(pushes):
+    net = Exact()
+    net.before = nn.Sequential(net.before, nn.BatchNorm1d(3), nn.Dropout())
+    errors = training.prediction_errors(planted(net), pushes, truth=net.before)
+    assert errors.values[:, 0].max() < 1e-6
+    assert net.before.training
+    assert net.before[1].num_batches_tracked == 0
 
 
 def test_errors_come_back_whole_and_names_stay_text(pushes, tmp_path):
