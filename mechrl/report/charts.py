@@ -56,12 +56,14 @@ def _stacked(spec: Any, shares_rows: bool = False) -> Any:
         return [_stacked(each, shares_rows) for each in spec]
     if not isinstance(spec, dict):
         return spec
-    shares_rows |= spec.get("resolve", {}).get("scale", {}).get("y") == "shared"
+    shares_rows |= "hconcat" in spec
     spec = {key: _stacked(x, shares_rows) for key, x in spec.items() if key != "datasets"}
     if "hconcat" in spec:
         spec["vconcat"] = spec.pop("hconcat")
-    if shares_rows and isinstance(spec.get("y"), dict):  # Only the first had the rows' names.
-        spec["y"].pop("axis", None)
+    rows = spec.get("y")
+    if shares_rows and isinstance(rows, dict) and rows.get("type") == "nominal":
+        # Side by side, only the first had the rows' names.
+        rows["axis"] = (rows.get("axis") or {}) | {"labels": True}
     if isinstance(spec.get("title"), dict):
         spec["title"] |= {
             k: _wrapped(x) for k, x in spec["title"].items() if k in ("text", "subtitle")
