@@ -1,6 +1,7 @@
 """mechrl's own files, SAELens's in both directions, and the command that writes them."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -109,7 +110,9 @@ def test_the_command_trains_judges_and_judges_again_from_the_saved_folder(agents
     )
     assert first.exit_code == 0, first.exception
     assert "policy_net" in load(folder).source.site
-    assert "+0 in every episode" in page.read_text()
+    assert re.search(
+        r"Spliced</th>\s*<td[^>]*>\+0\.0</td>\s*<td[^>]*> in every episode", page.read_text()
+    )
     assert page.read_text().count("<article") == 2
     assert run("--load", folder).stdout.partition("Fidelity")[2] in first.stdout
     assert "left as it is" in str(run("--save", tmp_path).exception)
