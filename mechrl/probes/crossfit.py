@@ -25,11 +25,15 @@ TINY = 0.03
 
 
 class Fitted(NamedTuple):
-    """A probe fitted to all episodes, and the held-out tallies of its cross-validated twins."""
+    """A probe fitted to all episodes, and the held-out tallies of its cross-validated twins.
+
+    `best_tally` is the better of `tally` and that of the bold choice of penalties.
+    """
 
     probe: Probe
     tally: Float[Tensor, "episode statistic"]
     shuffled_tally: Float[Tensor, "episode statistic"] | None
+    best_tally: Float[Tensor, "episode statistic"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,11 +107,12 @@ def cross_fit(features: Features, task: Task, shuffled: bool, n_jobs: int = 1) -
         else:
             labels, models = quantities, fit_ridge(moments, scale, task.penalty, len(concepts))
         tallies = _tally(folds, split, models, labels, classes)
+        best = _best_tallies(folds, split, models, labels, classes, tallies[:, : len(concepts)])
         for index, concept in enumerate(concepts):
             offset = 0.0 if classes else float(centre[index])
             probe = final_probe(features, total, models, index, concept, offset)
             twin = tallies[:, index + len(concepts)] if shuffled else None
-            fitted[concept.name] = Fitted(probe, tallies[:, index], twin)
+            fitted[concept.name] = Fitted(probe, tallies[:, index], twin, best[:, index])
     return fitted
 
 
@@ -154,6 +159,23 @@ def _fit_classes(
 
     counts = [torch.stack([count(column) for column in labels[fold].T]) for fold in split.folds]
     return fit_logistic(passes, torch.stack(counts), moments, scale, penalty)[0]
+
+
+def _best_tallies(
+    folds: Folds, split: Split, models: Models, labels: Tensor, classes: int, tallies: Tensor
+) -> Float[Tensor, "episode label statistic"]:
+    """For each of the first labels, `tallies` or the bold models', whichever score higher."""
+    bold, count, best = models.bold, len(split.folds), tallies.clone()
+    if bold is None:
+        return best
+    differs = (bold.penalty[:count] != models.penalty[:count]).any(0)[: tallies.shape[1]]
+    if len(which := differs.nonzero().flatten()):
+        others = Models(bold.weights[:, which], bold.bias[:, which], bold.penalty[:, which])
+        other = _tally(folds, split, others, labels[:, which], classes)
+        metric = metrics.BALANCED_ACCURACY if classes else metrics.R2
+        wins = metrics.score(other.sum(0), metric) > metrics.score(best[:, which].sum(0), metric)
+        best[:, which[wins]] = other[:, wins]
+    return best
 
 
 def _tally(

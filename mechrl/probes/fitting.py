@@ -113,6 +113,10 @@ def fit(
         },
         read=descriptions,
         skipped=skipped,
+        best_tallies={
+            c.name: torch.stack([fits[c.name].best_tally for fits in trained.values()], dim=1)
+            for c in usable
+        },
         settings={**rollout.settings, "steps": len(rollout), "folds": folds, "probe_seed": seed},
     )
 
@@ -155,7 +159,7 @@ def _stack_arms(
         tallies = [
             own.tally,
             own.shuffled_tally,
-            *(c[concept].tally if c else None for c in controls),
+            *(c[concept].best_tally if c else None for c in controls),
         ]
         by_site.append(
             torch.stack([own.tally * torch.nan if x is None else x for x in tallies], dim=1)

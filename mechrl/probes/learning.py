@@ -178,7 +178,7 @@ def with_controls(own: ProbeScores, first: ProbeScores, copies: list[ProbeScores
     """`own`, with the first checkpoint's arm for the observation and an arm for each copy."""
     tallies = {}
     for name, arms in own.tallies.items():
-        fresh = [copy.tallies[name][:, :, :1] for copy in copies] or [arms[:, :, 3:]]
+        fresh = [copy.best_tallies[name][:, :, None] for copy in copies] or [arms[:, :, 3:]]
         tallies[name] = torch.cat([arms[:, :, :2], first.tallies[name][:, :, 2:3], *fresh], dim=2)
     return replace(own, tallies=tallies)
 

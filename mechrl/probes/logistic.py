@@ -159,11 +159,14 @@ def fit_logistic(
             break
     if not converged:
         _warn_of_no_convergence()
-    chosen = choose_penalties(losses.view(-1, sets, labels)[:, :-1].transpose(0, 1))
-    best = torch.stack(path)[chosen.flatten(), torch.arange(sets * labels)]
-    return Models(
-        *problems.in_features(best.unflatten(0, (sets, labels))), penalties[chosen]
-    ), converged
+    by_fold, points = losses.view(-1, sets, labels)[:, :-1].transpose(0, 1), torch.stack(path)
+
+    def picked(chosen: Tensor) -> Models:
+        best = points[chosen.flatten(), torch.arange(sets * labels)]
+        return Models(*problems.in_features(best.unflatten(0, (sets, labels))), penalties[chosen])
+
+    bold = picked(choose_penalties(by_fold, bold=True))
+    return picked(choose_penalties(by_fold))._replace(bold=bold), converged
 
 
 def _warn_of_no_convergence() -> None:

@@ -37,17 +37,20 @@ def fit_ridge(
     )
     paths = [solve(total - fold, scale, penalties) for fold in folds]
     losses = [fold.squared_error(*path) for fold, path in zip(folds, paths, strict=True)]
-    chosen = choose_penalties(torch.stack(losses))
+    chosen, bold = (choose_penalties(torch.stack(losses), bold) for bold in (False, True))
     if refit is not None:
         chosen[-1, refit:] = chosen[-1, 0]
     needed, among_needed = chosen[-1].unique(return_inverse=True)
     paths.append(solve(total, scale, penalties[needed]))
-    labels, picks = torch.arange(len(total.y)), [*chosen[:-1], among_needed]
-    weights = [path[0][pick, :, labels] for path, pick in zip(paths, picks, strict=True)]
-    bias = [path[1][pick, labels] for path, pick in zip(paths, picks, strict=True)]
-    return Models(
-        torch.stack(weights)[:, :, None], torch.stack(bias)[:, :, None], penalties[chosen]
-    )
+    labels = torch.arange(len(total.y))
+
+    def picked(picks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        weights = [path[0][pick, :, labels] for path, pick in zip(paths, picks, strict=False)]
+        bias = [path[1][pick, labels] for path, pick in zip(paths, picks, strict=False)]
+        return torch.stack(weights)[:, :, None], torch.stack(bias)[:, :, None]
+
+    bolder = Models(*picked(list(bold[:-1])), penalties[bold[:-1]])
+    return Models(*picked([*chosen[:-1], among_needed]), penalties[chosen], bolder)
 
 
 def solve(

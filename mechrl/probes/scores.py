@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +31,8 @@ class ProbeScores(Result):
 
     `tallies` holds each concept's sums by episode. Its arms are the site, shuffled labels, the
     observation and each untrained copy, with NaN for a control that could not be run.
-    `read` says how each site was read, and `skipped` why a concept was left out.
+    `read` says how each site was read, and `skipped` why a concept was left out. `best_tallies` are the
+    site's where a bolder choice of penalties scores higher, and set the interval's upper end.
     """
 
     tallies: Mapping[str, Float[Tensor, "episode site arm statistic"]]
@@ -39,6 +40,9 @@ class ProbeScores(Result):
     probes: Mapping[str, Mapping[str, Probe]]
     read: Mapping[str, str]
     skipped: Mapping[str, str]
+    best_tallies: Mapping[str, Float[Tensor, "episode site statistic"]] = field(
+        default_factory=dict
+    )
 
     @property
     def sites(self) -> list[str]:
@@ -95,13 +99,15 @@ class ProbeScores(Result):
         value, low, high = (x.T.numpy() for x in jackknife(sums, with_gaps))
         surely = jackknife(sums, with_gaps, tests=len(self.sites))[1].T.numpy()
         over_chance, over_shuffled, over_untrained = ((surely > 0) & (value > SMALLEST_GAP))[:3]
+        best = self.best_tallies.get(concept, sums[:, :, 0])
+        highest = jackknife(best, lambda totals: score(totals, metric))[2].numpy()
         by_copy = score(sums.sum(0)[:, 3:], metric)
         return {
             "site": self.sites,
             "concept": concept,
             "score": value[0],
             "low": low[0],
-            "high": high[0].clip(max=1),
+            "high": high[0].clip(highest).clip(max=1),
             **dict(zip(("shuffled", "untrained", "observation"), value[3:], strict=True)),
             "gain": value[2],
             "gain_low": low[2],
