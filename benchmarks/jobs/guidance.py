@@ -109,5 +109,7 @@ def gaps(scale):
 def curriculum(scale):
     agent = mechrl.wrap(unseen_mlp(), torch.zeros(1, 4), outputs=OUTPUTS, act="sample")
     tasks = [{"low": -reach, "high": reach} for reach in (0.02, 0.05, 0.1, 0.15)]
-    own = training.Curriculum(tasks, "body.hidden", ["obs[2]"], "CartPole-v1", steps=250 * scale)
+    own = training.Curriculum(
+        tasks, "body.hidden", ["pole_angle"], "CartPole-v1", steps=250 * scale
+    )
     return Race("4 tasks of 250 steps", lambda: own.update(agent))

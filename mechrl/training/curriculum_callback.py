@@ -32,7 +32,8 @@ class CurriculumCallback(BaseCallback):
         # Wrapped anew, for VecNormalize's present statistics.
         self.curriculum.update(sb3.wrap(self.model), vector_env=self.training_env)
         for task, weight in self.curriculum.weights.items():
-            self.logger.record(f"curriculum/{task}", weight)
+            # SB3's printed table cuts long names short, and raises if two then coincide.
+            self.logger.record(f"curriculum/{task}", weight, exclude=("stdout", "log"))
 
     def _on_step(self) -> bool:
         return True

@@ -14,7 +14,7 @@ def sharing_chart(pairs: pd.DataFrame, order: Sequence[str]) -> alt.TopLevelMixi
     """Each pair's disagreement, with the agents in the order of their groups."""
     both = pd.concat([pairs, pairs.rename(columns={"agent": "other", "other": "agent"})])
     both["decision"] = both["share"].map({True: "share", False: "keep apart"})
-    top = max(1.0, both["disagreement"].fillna(0).max())
+    top = max(0.25, both["disagreement"].fillna(0).max())
     base = alt.Chart(both).encode(
         alt.X("other:N", title=None, scale=alt.Scale(domain=list(order))),
         alt.Y("agent:N", title=None, scale=alt.Scale(domain=list(order))),

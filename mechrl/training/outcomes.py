@@ -89,6 +89,7 @@ def _batches(
     draws, drawn = steps * max(BATCH // len(each), 8), []
     for rows in each:
         seen = fold[rows] != torch.arange(FOLDS)[:, None]
+        seen |= ~seen.any(1, keepdim=True)  # All of an agent's few episodes may fall in one fold.
         drawn.append(rows[torch.multinomial(chance[rows] * seen, draws, True, generator=generator)])
     return torch.stack(drawn, dim=1).unflatten(2, (steps, -1)).permute(2, 0, 1, 3)
 

@@ -13,7 +13,12 @@ from torch import Tensor
 
 from mechrl.core import tree
 from mechrl.core.agent import Agent
-from mechrl.core.errors import NotApplicableError, UnknownNameError, require_positive
+from mechrl.core.errors import (
+    NotApplicableError,
+    UnknownNameError,
+    require_memory,
+    require_positive,
+)
 from mechrl.core.intervals import jackknife
 from mechrl.core.result import Result
 from mechrl.core.sites import Site
@@ -109,7 +114,7 @@ class Sharing(Result):
         value, low, high = jackknife(sums, excess)
         is_large = value > SMALLEST_DISAGREEMENT
         is_sure = is_large & (jackknife(sums, excess, tests=len(OUTCOMES))[1] > 0)
-        worst = int(value.where(is_sure | ~is_sure.any(), -torch.inf).argmax())
+        worst = int(value.where(is_sure if is_sure.any() else value != 0, -torch.inf).argmax())
         overlap = float(self.overlap[first, second].maximum(self.overlap[second, first]))
         verdict = "disagree" if is_sure.any() else "unsure" if is_large.any() else "agree"
         if not overlap >= LEAST_OVERLAP:
@@ -201,6 +206,9 @@ def _by_name(agents: Any, experience: Any) -> tuple[dict[str, Agent], dict[str, 
 def _embedded(
     agents: Sequence[Agent], samples: Sequence[Sample], site: str | Site, generator: torch.Generator
 ) -> Points:
+    widest = max(agent.sites[agent.resolve(site)[0].name].numel() for agent in agents)
+    size = 24 * widest * sum(len(sample.rows) for sample in samples)
+    require_memory(size, f"Comparing agents at {site}", "Lower samples=, or use a narrower site.")
     # Agents that share their weights have one latent space.
     encoders = {agent.network.step.fingerprint(): agent for agent in agents}.values()
     spaces = (

@@ -14,9 +14,8 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl import probes, training
-from tests import test_results as contract
-from tests.test_results import HOSTILE
 
+HOSTILE = "=1+1</script><b>"
 TASKS = {"seen": {"entry": 0}, "unseen": {"entry": 1}}
 
 
@@ -119,6 +118,9 @@ def test_the_task_whose_concept_is_not_held_is_played_most():
 
 
 def test_tasks_may_be_environments_with_concepts_of_their_own(tmp_path, monkeypatch):
+    # Imported here, since that builds a result of every other kind.
+    from tests import test_results as contract
+
     tasks = {HOSTILE: partial(Signs, 0, HOSTILE), "other": partial(Signs, 1, "second")}
     curriculum = training.Curriculum(tasks, "0", [HOSTILE, "second"], steps=200)
     found = curriculum.update(half_blind())

@@ -18,12 +18,10 @@ from mechrl.core.sites import Site
 from mechrl.training import outcomes
 from mechrl.training.transitions import Sample
 from patching.planted_roles import is_grouped_as_planted
-from tests import test_results as contract
 from tests.support.environments import Countdown
 from tests.support.networks import Recurrent, agent_of
-from tests.test_results import HOSTILE
 
-ROWS = 600
+HOSTILE, ROWS = "=1+1</script><b>", 600
 
 
 @pytest.fixture
@@ -151,6 +149,9 @@ def test_grouping_repeats_itself_and_leaves_the_random_state_alone(brief):
 
 
 def test_the_result_keeps_the_contract(brief, tmp_path, monkeypatch):
+    # Imported here, since that builds a result of every other kind.
+    from tests import test_results as contract
+
     found = grouped(steps(), steps(pay=-1), steps(inputs=4), names=[HOSTILE, "b", "c"])
     monkeypatch.setitem(contract.RESULTS, "found", found)
     contract.test_a_result_comes_back_whole_from_its_file("found", tmp_path)
