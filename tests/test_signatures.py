@@ -19,8 +19,11 @@ OTHER_SPELLINGS = {
     "random_state",
     "color",
 }
-# Its episodes must be new to the dictionary, so its seed follows from the recording's.
-EXCEPTIONS = {("sae.evaluate", "seed")}
+EXCEPTIONS = {
+    ("sae.evaluate", "seed"),  # Its episodes must be new, so its seed follows from the recording's.
+    ("snapshot", "state"),  # These two are given a state as their subject.
+    ("selftalk.unroll", "state"),
+}
 
 
 @pytest.fixture(scope="module")

@@ -69,6 +69,9 @@ nav:
       - docs/monitor.md
       - docs/selftalk.md
       - docs/world-models.md
+      - docs/priority-sampling.md
+      - docs/experience-sharing.md
+      - docs/curriculum.md
   - At scale:
       - docs/clusters.md
       - docs/devices.md
