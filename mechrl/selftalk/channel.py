@@ -104,13 +104,15 @@ class SelfTalk(nn.Module):
 
     def initial_state(self, batch: int) -> State:
         """The initial memory and silence, for `batch` environments."""
-        weight = next(self.decoder.parameters())
-        memory = tree.map_leaves(
-            lambda leaf: leaf.to(weight if leaf.is_floating_point() else weight.device),
-            self._initial,
-        )
-        state = {"memory": memory, "message": weight.new_zeros(self.vocabulary.size)}
+        state = self.placed({"memory": self._initial, "message": torch.zeros(self.vocabulary.size)})
         return tree.map_leaves(torch.clone, tree.repeat(state, batch))
+
+    def placed(self, tensors: Tree) -> Tree:
+        """On the module's device, with floats in its dtype."""
+        weight = next(self.decoder.parameters())
+        return tree.map_leaves(
+            lambda leaf: leaf.to(weight if leaf.is_floating_point() else weight.device), tensors
+        )
 
     def forward(self, obs: Tree, state: State) -> Output:
         if not (isinstance(state, Mapping) and state.keys() == {"memory", "message"}):

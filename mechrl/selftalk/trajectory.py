@@ -61,6 +61,7 @@ def unroll(
     whose observation begins an episode, and `rollbacks` those before which the memory was rolled back
     while acting.
     """
+    obs = talk.placed(tree.map_leaves(as_tensor, obs))
     shape = tree.leaves(obs)[0].shape[:2]
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"unroll() needs the axes [step, batch, ...], but got {tuple(shape)}.")

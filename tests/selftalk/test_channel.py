@@ -49,7 +49,7 @@ def test_bad_input_names_its_cause(call, complaint):
 @pytest.mark.parametrize("hear", ["state", None])
 def test_a_new_channel_leaves_the_policy_playing_as_it_did(hear):
     talk, obs = lstm_talk(hear=hear, fresh=True), noise(6, 4, 3)
-    run, state = selftalk.unroll(talk, obs), None
+    run, state = selftalk.unroll(talk, obs.double().numpy()), None
     for step, seen in enumerate(obs):
         logits, _, state = talk.policy(seen, state)
         assert torch.equal(run.output.logits[step], logits)
