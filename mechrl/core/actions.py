@@ -1,7 +1,7 @@
 """From a network's output to actions: masks, the greedy choice and seeded sampling."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -34,15 +34,13 @@ class Actions:
 
     def complete(self, output: Output, mask: Bool[Tensor, "batch choice"] | None) -> Output:
         """Lay out and mask the scores, and add the greedy action."""
-        if output.scores is not None:
-            output = replace(
-                output, logits=self._arrange(output.logits, mask), q=self._arrange(output.q, mask)
-            )
-        if output.scores is not None and (output.action is None or mask is not None):
-            return replace(output, action=output.scores.argmax(-1))
-        if output.action is None and output.mean is not None:
-            return replace(output, action=self._executable(output.mean))
-        return output
+        logits, q = self._arrange(output.logits, mask), self._arrange(output.q, mask)
+        scores, action = q if logits is None else logits, output.action
+        if scores is not None and (action is None or mask is not None):
+            action = scores.argmax(-1)
+        elif action is None and output.mean is not None:
+            action = self._executable(output.mean)
+        return output.with_parts(logits=logits, q=q, action=action)
 
     def sample(self, output: Output, generators: Generators) -> Shaped[Tensor, "batch *parts"]:
         """Draw each row from its own generator, so that the batch does not affect the draw."""

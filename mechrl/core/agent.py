@@ -213,7 +213,7 @@ class Agent:
             None if extra is None else as_tensor(extra).to(device)
             for extra in (given.mask, step, given.episode)
         )
-        counts = {len(leaf) for leaf in tree.leaves((obs, state, mask, step))}
+        counts = set(map(tree.row_count, tree.leaves((obs, state, mask, step))))
         if counts != {batch} or batch == 0:
             raise ValueError(
                 "Observations, state and mask need the same number of rows, and at least one, but "
@@ -242,7 +242,7 @@ class Agent:
         """
         if context is None and self.edits:
             context = self.context(inputs)
-        if len(inputs) > 1 and not self.network.batched:
+        if not self.network.batched and len(inputs) > 1:
             rows = [slice(row, row + 1) for row in range(len(inputs))]
             contexts = [context and replace(context, rows=context.rows[row]) for row in rows]
             pairs = zip(rows, contexts, strict=True)
@@ -250,9 +250,9 @@ class Agent:
         output, changed = self._forward(inputs, self.edits, sites, context)
         if not all(map(self.lasts, changed)):
             lasting = list(filter(self.lasts, self.edits))
-            output = replace(output, state=self._forward(inputs, lasting, (), context)[0].state)
+            output = output.with_parts(state=self._forward(inputs, lasting, (), context)[0].state)
         if self.window and context and (carried := self._reapplied):
-            output = replace(output, state=self.window.note_edits(output.state, carried, context))
+            output = output.with_parts(state=self.window.note_edits(output.state, carried, context))
         return self.actions.complete(output, inputs.mask)
 
     def after_step(self, state: Tree, actions: Tensor, rewards: Tensor) -> Tree:
@@ -280,6 +280,8 @@ class Agent:
         self, inputs: Inputs, edits: Sequence[Edit], sites: Sequence[str], context: Context | None
     ) -> tuple[Output, list[Edit]]:
         """One pass, and the edits that changed a recurrent agent's activations in it."""
+        if not edits and not sites:
+            return self.network.run(inputs.obs, inputs.state, {}).with_parts(cache=None), []
         changed: list[Edit] = []
         copies: dict[str, Tensor] = {}
         canonical = {name: self.sites.info(name).name for name in sites}
@@ -300,7 +302,7 @@ class Agent:
         visitors: dict[str, Visitor] = {name: partial(visit, name) for name in edits_at}
         output = self.network.run(inputs.obs, inputs.state, visitors)
         cached = {name: copies[site] for name, site in canonical.items()}
-        return replace(output, cache=cached or None), changed
+        return output.with_parts(cache=cached or None), changed
 
 
 @lru_cache(maxsize=64)
@@ -316,4 +318,4 @@ def _as_inputs(obs: Any, state: Tree, mask: Any) -> Inputs:
     if not isinstance(given, Inputs):
         return Inputs(obs, state, mask)
     overrides = {name: x for name, x in (("state", state), ("mask", mask)) if x is not None}
-    return replace(given, **overrides)
+    return replace(given, **overrides) if overrides else given

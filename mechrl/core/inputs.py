@@ -101,6 +101,8 @@ def conform(name: str, given: Tree, example: Tree, device: torch.device) -> Tree
 
     Dictionary entries that the example lacks are dropped.
     """
+    if isinstance(given, Tensor) and isinstance(example, Tensor):
+        return _conform_leaf(name, given, example, device)
     if isinstance(example, Mapping):
         missing = [key for key in example if not isinstance(given, Mapping) or key not in given]
         if missing:
@@ -120,7 +122,7 @@ def conform(name: str, given: Tree, example: Tree, device: torch.device) -> Tree
 
 
 def _conform_leaf(name: str, given: Tensor, example: Tensor, device: torch.device) -> Tensor:
-    row_shape = tuple(example.shape[1:])
+    row_shape = example.shape[1:]
     if given.ndim == 0 or given.shape[1:] != row_shape:
         hint = " Add a batch axis, as in x[None]." if given.shape == row_shape else ""
         expected = ", ".join(["batch", *map(str, row_shape)])

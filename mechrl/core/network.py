@@ -56,16 +56,20 @@ class Network:
             # A bare .squeeze() drops a batch of one, and a value often has an axis too many.
             return part if part.shape == (batch, *shape) else part.reshape(batch, *shape)
 
-        parts = output.parts()
-        std = parts.pop("std", None)
-        parts = tree.map_leaves(restore_batch_axis, parts, self._row_shapes)
-        if std is not None:  # It is often one vector for all rows.
-            parts["std"] = std.expand_as(parts.get("mean", parts.get("action")))
-        return Output(**parts)
+        parts = {
+            name: tree.map_leaves(restore_batch_axis, part, self._row_shapes[name])
+            for name, part in vars(output).items()
+            if part is not None and name != "std"
+        }
+        if output.std is not None:  # It is often one vector for all rows.
+            parts["std"] = output.std.expand_as(parts.get("mean", parts.get("action")))
+        return output.with_parts(**parts)
 
     def _run(self, obs: Tree, state: Tree, visitors: Mapping[str, Visitor], batch: int) -> Output:
         for detour in reversed(self.detours.values()):
             visitors = detour.reroute(visitors, self.sites)
+        if not visitors:
+            return self.step.run(obs, state)
         infos = [self.sites.info(name) for name in visitors]
         wanted = {info.place: (info, fn) for info, fn in zip(infos, visitors.values(), strict=True)}
 

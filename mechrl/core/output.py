@@ -1,7 +1,7 @@
 """What an agent returns at each step, and how to read that off a network's return value."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,8 +38,13 @@ class Output:
         return self.q if self.logits is None else self.logits
 
     def parts(self) -> dict[str, Tree]:
-        found = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: part for name, part in found.items() if part is not None}
+        return {name: part for name, part in vars(self).items() if part is not None}
+
+    def with_parts(self, **parts: Tree) -> "Output":
+        """As `dataclasses.replace`, which takes as long as a small network's layer."""
+        other = object.__new__(Output)
+        vars(other).update(vars(self), **parts)
+        return other
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> "Output":
         return Output(**tree.map_leaves(fn, self.parts()))
@@ -50,6 +55,9 @@ class Output:
     @staticmethod
     def concatenate(outputs: Sequence["Output"]) -> "Output":
         return Output(**tree.concatenate([output.parts() for output in outputs]))
+
+
+_NOTHING = Output()
 
 
 def read_output(returned: Any, names: Sequence[str | None] | None) -> Output:
@@ -66,7 +74,7 @@ def read_output(returned: Any, names: Sequence[str | None] | None) -> Output:
             parts["std"] = item.exp()
         else:
             parts[name] = item
-    return Output(**parts)
+    return _NOTHING.with_parts(**parts)
 
 
 def _name_items(returned: Any, names: Sequence[str | None] | None) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -24,6 +24,7 @@ from mechrl.core.tree import Tree
 # A step borrows the module's flags and some of torch's global ones, so steps take turns.
 _ONE_STEP_AT_A_TIME = threading.RLock()
 _TRACKING = ContextVar("tracking gradients", default=False)
+_AS_IS = nullcontext()
 WEIGHTS_SAMPLED = 4096
 CPU = torch.device("cpu")
 
@@ -69,8 +70,11 @@ class Step:
 
     @property
     def device(self) -> torch.device:
-        tensors = chain(self.module.parameters(), self.module.buffers())
-        return next((tensor.device for tensor in tensors), CPU)
+        for module in self._all_modules:  # Several times quicker than `parameters()`.
+            for parameter in module._parameters.values():
+                if parameter is not None:
+                    return parameter.device
+        return next((buffer.device for buffer in self.module.buffers()), CPU)
 
     def copy_of_weights(self) -> dict[str, Tensor]:
         """The parameters and buffers that the step runs on."""
@@ -90,7 +94,7 @@ class Step:
         self,
         obs: Tree,
         state: Tree,
-        tap: Tap,
+        tap: Tap | None = None,
         modules: Collection[str] = (),
         operations: Collection[str] = (),
     ) -> Output:
@@ -98,44 +102,55 @@ class Step:
 
         def enter(name: str, leaf: Tensor) -> Tensor:
             # The clone protects the caller from a network that scales its input in place.
-            return tap.offer(name, leaf.clone(), "input")
+            return leaf.clone() if tap is None else tap.offer(name, leaf.clone(), "input")
 
-        inputs = tree.leaves((obs, state))
+        inputs = tree.leaves(obs) + tree.leaves(state)
         needs_grad = _TRACKING.get() or any(leaf.requires_grad for leaf in inputs)
         with self.borrowed(needs_grad and torch.is_grad_enabled()):
             arguments = [tree.map_named(enter, "obs", obs)]
             if state is not None:
                 arguments.append(_move(tree.map_named(enter, "state", state), 0, self.state_axis))
-            with tap.attached(modules, operations):
+            with _AS_IS if tap is None else tap.attached(modules, operations):
                 returned = self.call(*arguments)
             output = read_output(returned, self.outputs)
-            return replace(output, state=_move(output.state, self.state_axis, 0))
+            if self.state_axis == 0:
+                return output
+            return output.with_parts(state=_move(output.state, self.state_axis, 0))
 
     @contextmanager
     def borrowed(self, grad: bool) -> Iterator[None]:
-        with _ONE_STEP_AT_A_TIME, ExitStack() as stack:
-            for module in self._all_modules:
-                if module.training:
-                    stack.callback(setattr, module, "training", True)
-                    module.training = False
-            # The fast path skips hooks and treats padding differently from the path that has them.
-            mha = torch.backends.mha
-            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-            mha.set_fastpath_enabled(False)
-            # Validation branches on the data, and a NaN is reported later with its step.
-            stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
-            Distribution.set_default_validate_args(False)
+        with (
+            _ONE_STEP_AT_A_TIME,
             # Compiled code ignores hooks added after its first call.
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if self.draws_random_numbers:
-                stack.enter_context(forked_random_state(self.device))
-            if self.weights is not None:
-                stack.enter_context(swapped_weights(self.module, self.weights))
-            if torch.is_inference_mode_enabled():  # Its tensors refuse later edits and gradients.
-                stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(grad))
-            yield
+            torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else _AS_IS,
+            forked_random_state(self.device) if self.draws_random_numbers else _AS_IS,
+            _AS_IS if self.weights is None else swapped_weights(self.module, self.weights),
+            # Inference mode's tensors refuse later edits and gradients.
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IS,
+        ):
+            training = [module for module in self._all_modules if module.training]
+            fast_path = torch.backends.mha.get_fastpath_enabled()
+            before = (fast_path, Distribution._validate_args, torch.is_grad_enabled())
+            try:
+                # The fast path skips hooks and treats padding differently from the path with them.
+                # Validation branches on the data, and a NaN is reported later with its step.
+                _set_flags(training, False, fast_path=False, validate=False, grad=grad)
+                yield
+            finally:
+                _set_flags(training, True, *before)
+
+
+def _set_flags(
+    modules: Sequence[nn.Module], training: bool, fast_path: bool, validate: bool, grad: bool
+) -> None:
+    for module in modules:
+        if "training" in vars(module):  # nn.Module's own __setattr__ is ten times slower.
+            vars(module)["training"] = training
+        else:
+            module.training = training
+    torch.backends.mha.set_fastpath_enabled(fast_path)
+    Distribution.set_default_validate_args(validate)
+    torch.set_grad_enabled(grad)
 
 
 @contextmanager

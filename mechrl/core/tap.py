@@ -1,9 +1,9 @@
 """Hooks that last for one forward pass and offer the tensors in it to a visitor."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -33,7 +33,7 @@ class Tap(TorchFunctionMode):
     def __init__(self, modules: Mapping[str, nn.Module], visit: Visit) -> None:
         super().__init__()
         self.modules, self.visit = modules, visit
-        self.calls: Counter[str] = Counter()
+        self.calls: dict[str, int] = defaultdict(int)
         self._scopes = [""]
         self._watched: Collection[str] = ()
         self._thread = threading.get_ident()
@@ -42,19 +42,21 @@ class Tap(TorchFunctionMode):
     @contextmanager
     def attached(self, modules: Collection[str], operations: Collection[str]) -> Iterator[None]:
         """Hook `modules`, and watch the operations that run directly in the scopes `operations`."""
-        self._watched = operations
-        with ExitStack() as stack:
+        self._watched, handles = operations, []
+        try:
             # Knowing an operation's scope takes a hook on every module, so only then pay for it.
             for name in self.modules if operations else modules:
                 module = self.modules[name]
                 if operations:
-                    stack.enter_context(module.register_forward_pre_hook(partial(self._open, name)))
-                    stack.enter_context(module.register_forward_hook(self._close))
+                    handles.append(module.register_forward_pre_hook(partial(self._open, name)))
+                    handles.append(module.register_forward_hook(self._close))
                 if name in modules:
-                    stack.enter_context(module.register_forward_hook(partial(self._hook, name)))
-            if operations:
-                stack.enter_context(self)
-            yield
+                    handles.append(module.register_forward_hook(partial(self._hook, name)))
+            with self if operations else nullcontext():
+                yield
+        finally:
+            for handle in handles:
+                handle.remove()
 
     def offer(self, name: str, tensor: Any, kind: str, module: str | None = None) -> Any:
         if not isinstance(tensor, Tensor):

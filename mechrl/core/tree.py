@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 Tree: TypeAlias = Any
 
 
 def map_named(fn: Callable[..., Any], name: str, tree: Tree, *others: Tree) -> Tree:
     """Apply `fn(leaf_name, leaf, *other_leaves)`. Leaves are named like `obs.image`, `state[0]`."""
+    if isinstance(tree, Tensor):  # First, since asking whether it is a Mapping is slow.
+        return fn(name, tree, *others)
     if tree is None:
         return None
     if isinstance(tree, Mapping):
@@ -27,6 +30,8 @@ def map_named(fn: Callable[..., Any], name: str, tree: Tree, *others: Tree) -> T
 
 
 def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    if isinstance(tree, Tensor):
+        return fn(tree, *others)
     return map_named(lambda _, *leaves: fn(*leaves), "", tree, *others)
 
 
@@ -37,7 +42,13 @@ def named_leaves(name: str, tree: Tree) -> dict[str, Any]:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    return list(named_leaves("", tree).values())
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, tuple | list):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    if tree is None:
+        return []
+    return leaves(list(tree.values())) if isinstance(tree, Mapping) else [tree]
 
 
 def take(tree: Tree, rows: Any) -> Tree:
@@ -58,4 +69,5 @@ def repeat(row: Tree, count: int) -> Tree:
 
 
 def row_count(tree: Tree) -> int:
-    return len(leaves(tree)[0])
+    first = leaves(tree)[0]
+    return first.shape[0] if isinstance(first, Tensor) else len(first)  # len() is slow on a tensor.

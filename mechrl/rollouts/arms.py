@@ -146,7 +146,8 @@ class _Job:
                     ends[episode.index - part.start] = as_numbers([episode.now().labels])[0]
 
         keys = [index % self.episodes for index in part]
-        played = play_out(player, keys, max_steps, self.play.progress, [watch], part.start)
+        watchers = [watch] if shadow or self.teammates or reads_ends else []
+        played = play_out(player, keys, max_steps, self.play.progress, watchers, part.start)
         diverged_at = torch.tensor([(player.diverged or {}).get(index, NEVER) for index in part])
         measured = torch.from_numpy(ends) if reads_ends else played.measured
         cost = torch.from_numpy(costs) / (played.lengths if shadow else torch.nan)

@@ -85,6 +85,7 @@ class EnvPool:
         self._given = list(map(self._adapt, self._instances(source)))
         self._factory = None if self._given else env_factory(agent, source)
         self.opened: dict[int, Env] = {}
+        self._games: dict[int, Env] = {}
         self.first = self._given[0] if self._factory is None else self._open(self._factory)
         self._freeze_normalisation(self.first)
         self.resize(size or _usual_count(self.first))
@@ -129,11 +130,12 @@ class EnvPool:
 
     def _open(self, factory: Callable[[], Env]) -> Env:
         env = self._adapt(factory())
-        if any(env.unwrapped is other.unwrapped for other in self.opened.values()):
+        if id(env.unwrapped) in self._games:
             raise ValueError(
                 "The factory returned the same environment twice, so episodes would trample on "
                 "each other. Make a new one in each call, or pass the environment itself."
             )
+        self._games[id(env.unwrapped)] = env.unwrapped
         self.on_exit.callback(env.close)
         return env
 

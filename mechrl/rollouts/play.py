@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -59,8 +59,7 @@ class Episode:
     stepping: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class Tick:
+class Tick(NamedTuple):
     """One step of several episodes. The labels describe the moment at which `inputs` was seen."""
 
     episodes: Sequence[Episode]
@@ -200,11 +199,14 @@ class Player:
         """What the agent will act on next."""
         moments = [episode.now() for episode in episodes]
         obs = stack_observations(self._example, [moment.obs for moment in moments])
-        counts = np.array([[e.step for e in episodes], [e.index for e in episodes]])
-        state = tree.take(self._states, [e.slot for e in episodes])
+        steps = torch.from_numpy(np.array([episode.step for episode in episodes]))
+        indices = torch.from_numpy(np.array([episode.index for episode in episodes]))
+        state = self._states
+        if state is not None:
+            state = tree.take(state, [episode.slot for episode in episodes])
         masks = [moment.mask for moment in moments if moment.mask is not None]
         mask = torch.from_numpy(np.stack(masks)) if masks else None
-        return Inputs(obs, state, mask, torch.from_numpy(counts[0]), torch.from_numpy(counts[1]))
+        return Inputs(obs, state, mask, steps, indices)
 
     def _remember(
         self, episodes: Sequence[Episode], state: Tree, actions: Tensor, rewards: np.ndarray
@@ -277,12 +279,14 @@ def executable(chosen: Any, env: Env, batch: int) -> Tensor:
     if isinstance(space, spaces.Box):
         bounded = np.clip(actions.double().numpy().reshape(shape), space.low, space.high)
         return torch.from_numpy(bounded.astype(space.dtype))
-    return actions.long().reshape(shape)
+    return actions.long() if actions.shape == shape else actions.long().reshape(shape)
 
 
 def _for_environment(actions: Tensor, env: Env) -> Any:
     """Actions count from 0 here, and from the space's `start` there."""
     space = env.action_space
+    if isinstance(space, spaces.Discrete) and not space.start:
+        return actions.tolist()
     sent = (actions.numpy() + getattr(space, "start", 0)).astype(space.dtype)
     return sent.tolist() if isinstance(space, spaces.Discrete) else sent
 
@@ -318,7 +322,7 @@ def _require_finite(inputs: Inputs, output: Output, episodes: Sequence[Episode])
         if x is not None and x is not output.cache:
             parts |= {name: x} if isinstance(x, Tensor) else tree.named_leaves(name, x)
     for name, part in parts.items():
-        if not part.is_floating_point() or math.isfinite(part.sum()):
+        if not part.is_floating_point() or math.isfinite(part.sum().item()):
             continue
         rows = part.reshape(len(part), -1)
         # Minus infinity is how a network masks some of its actions or attention scores.
