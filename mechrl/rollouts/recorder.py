@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor
@@ -117,7 +118,8 @@ class Recorder:
     def _errand(self, store: Store) -> Callable[[Sequence[Part]], Iterator[tuple[int, Any]]]:
         play = replace(self.play, progress=False)
         errand = _Errand(self.keep, play, self.concepts, self.concept_names, store.packer())
-        return portable(errand, self.keep.agent, play, self.player.pool)
+        labels = partial(make_labeller, concepts=self.concepts)
+        return portable(errand, self.keep.agent, play, self.player.pool, labels)
 
 
 @dataclass(frozen=True, eq=False)

@@ -173,6 +173,7 @@ def writing(path: PathLike, *, resume: bool) -> Iterator[Writer]:
     with lock:
         for left_by_a_killed_run in folder.glob(".*.partial.*"):
             left_by_a_killed_run.unlink()
+        shutil.rmtree(folder / STAGING, ignore_errors=True)  # It would count against the disk.
         try:
             yield Writer(folder)
         finally:  # A worker that was given up on may still be writing there.

@@ -8,8 +8,10 @@ import io
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import ExitStack
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from numbers import Integral
@@ -21,7 +23,7 @@ Part = TypeVar("Part")
 Done = TypeVar("Done")
 
 # Ray's backend gives no result until it has all, so tasks go out in waves. A wave is also the most
-# that a dead worker can cost.
+# that waits in memory.
 TASKS_PER_WORKER, MOST_PARTS_IN_A_TASK, ATTEMPTS = 4, 8, 3
 IN_A_WORKER = ContextVar("in one of joblib's workers", default=False)
 RAISED_THERE = "This was raised in a worker. n_jobs=1 runs the same in this process."
@@ -49,12 +51,18 @@ class Workers:
         require_jobs(n_jobs)
         self.n_jobs, self._on_exit = int(n_jobs), ExitStack()
         self._parallel: Any = None
+        self._answers: Generator[bytes] | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._on_exit.close()
+    def __exit__(self, failed: object, *_: object) -> None:
+        with self._on_exit:
+            if not failed:
+                self._wait()
+            elif self._answers is not None:
+                with warnings.catch_warnings(action="ignore"):  # That tasks were cancelled.
+                    self._answers.close()
 
     def take(self, parts: Sized) -> bool:
         """Whether these parts would leave this process."""
@@ -67,36 +75,52 @@ class Workers:
         if not self.take(parts):
             yield from work(parts)
             return
-        from joblib import Parallel, effective_n_jobs
+        import joblib
 
         packed = _pack(work)
         if self._parallel is None:
-            parallel = Parallel(self.n_jobs, batch_size=1, pre_dispatch="all")
+            # Results are taken as they come, so that an interrupted recording keeps them.
+            streams = joblib.parallel.get_active_backend()[0].supports_return_generator
+            options = {"pre_dispatch": "all", "return_as": "generator" if streams else "list"}
+            parallel = joblib.Parallel(self.n_jobs, batch_size=1, **options)
             self._parallel = self._on_exit.enter_context(parallel)
         start = 0
         while start < len(parts):
-            tasks = TASKS_PER_WORKER * effective_n_jobs(self.n_jobs)
+            tasks = TASKS_PER_WORKER * joblib.effective_n_jobs(self.n_jobs)
             wave = parts[start : start + tasks * MOST_PARTS_IN_A_TASK]
             runs = [_pack(wave[span.start : span.stop]) for span in evenly(len(wave), tasks)]
-            answers, start = self._run_wave(packed, runs), start + len(wave)
-            while answers:
-                yield from pickle.loads(answers.pop(0))
+            for answer in self._run_wave(packed, runs):
+                yield from pickle.loads(answer)
+            start += len(wave)
 
-    def _run_wave(self, work: bytes, runs: Sequence[bytes]) -> list[bytes]:
+    def _run_wave(self, work: bytes, runs: Sequence[bytes]) -> Iterator[bytes]:
         """Dask replaces a dead worker itself. The others raise an error, and start new workers."""
-        from joblib import delayed
-
-        for _ in range(ATTEMPTS):
+        self._wait()
+        done = failures = 0
+        while done < len(runs):
+            self._answers = self._send(work, runs[done:])
             try:
-                return self._parallel(delayed(_run_task)(work, run) for run in runs)
+                for answer in self._answers:
+                    done, failures = done + 1, 0
+                    yield answer
             except Exception as error:
                 if RAISED_THERE in getattr(error, "__notes__", ()):
                     raise
-                failure = error
-        raise RuntimeError(
-            f"The workers failed {ATTEMPTS} times on the same work, the last time with "
-            f"{type(failure).__name__}. If they ran out of memory, lower n_jobs or envs."
-        ) from failure
+                if (failures := failures + 1) == ATTEMPTS:
+                    raise RuntimeError(
+                        f"The workers failed {ATTEMPTS} times on the same work, the last time with "
+                        f"{type(error).__name__}. If they ran out of memory, lower n_jobs or envs."
+                    ) from error
+
+    def _send(self, work: bytes, runs: Sequence[bytes]) -> Generator[bytes]:
+        from joblib import delayed
+
+        yield from self._parallel(delayed(_run_task)(work, run) for run in runs)
+
+    def _wait(self) -> None:
+        """Let tasks finish whose results were not needed. Cancelling them would kill the workers."""
+        with suppress(Exception):
+            deque(self._answers or (), maxlen=0)
 
 
 def evenly(count: int, pieces: int) -> list[range]:
@@ -116,10 +140,23 @@ def _run_task(work: bytes, parts: bytes) -> bytes:
             return _pack(list(run(_unpack(parts))))
     except Exception as error:
         error.add_note(RAISED_THERE)
-        raise
+        if _can_travel(error):
+            raise
+        stand_in = RuntimeError(f"{type(error).__name__}: {error}")
+        stand_in.add_note(RAISED_THERE)
+        raise stand_in from error
     finally:
         IN_A_WORKER.reset(token)
         torch.set_num_threads(threads)
+
+
+def _can_travel(error: Exception) -> bool:
+    """One that cannot be unpickled would break the pool, and pass for a dead worker."""
+    try:
+        pickle.loads(_pack(error))
+    except Exception:
+        return False
+    return True
 
 
 @cache

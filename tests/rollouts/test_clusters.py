@@ -1,21 +1,24 @@
 """`n_jobs` on local cores, Dask and Ray: the same bits, even when a worker is killed."""
 
 import json
+import multiprocessing.forkserver
 import pickle
 import shutil
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import joblib
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 import mechrl
-from mechrl.rollouts import storage
+from mechrl.rollouts import storage, workers
 from mechrl.rollouts.workers import spread
 from tests.conftest import missing
 from tests.support import clusters
@@ -171,6 +174,56 @@ def test_workers_that_keep_failing_are_given_up_on(threads, monkeypatch):
         list(spread(list, range(2), 2))
 
 
+@pytest.mark.parametrize("streams", [True, False])  # Ray's backend does not.
+def test_failed_tasks_are_repeated_and_each_result_comes_once(threads, monkeypatch, streams):
+    monkeypatch.setattr("joblib.parallel.ThreadingBackend.supports_return_generator", streams)
+    calls, run_task = iter(range(99)), workers._run_task
+    monkeypatch.setattr(workers, "_run_task", lambda *x: 1 / (next(calls) != 5) and run_task(*x))
+    assert list(spread(list, range(70), 2)) == list(range(70))
+
+
+def test_a_result_is_handed_over_while_later_tasks_run(threads, monkeypatch):
+    """Or an interrupted recording would lose all that its workers had finished."""
+    taken, run_task = threading.Event(), workers._run_task
+
+    def last_one_waits(work, parts):
+        assert pickle.loads(parts) != [2] or taken.wait(30)
+        return run_task(work, parts)
+
+    monkeypatch.setattr(workers, "_run_task", last_one_waits)
+    with workers.Workers(2) as pool:
+        assert next(pool.map(list, [0, 1, 2])) == 0
+        taken.set()
+        assert list(pool.map(list, [3, 4])) == [3, 4]
+
+
+def test_a_generator_that_every_task_would_copy_is_refused(threads):
+    shared, agent = np.random.default_rng(0), agent_of(Mlp(), env=Countdown)
+    noisy = agent.edited(mechrl.Edit("fc1", lambda x: x + shared.normal()))
+
+    def lucky():
+        return gym.wrappers.TransformReward(Countdown(), lambda _: shared.normal())
+
+    for arguments in ((agent, lucky), (noisy,)):
+        with pytest.raises(ValueError, match="random numbers that the seed does not fix"):
+            mechrl.evaluate(*arguments, episodes=4, envs=2, n_jobs=2)
+    noise = {"noise": lambda _: shared.normal()}
+    mechrl.record(agent, steps=200, envs=2, max_steps=10, n_jobs=2, concepts=noise)
+
+
+def check_that_a_setting_which_workers_lack_is_noticed(monkeypatch):
+    monkeypatch.setattr(clusters, "LEVEL", 30)
+    agent, options = agent_of(Mlp()), {"steps": 300, "envs": 2, "max_steps": 25, "n_jobs": 2}
+    env, concepts = partial(Countdown, (20, 21)), {"level": lambda _: clusters.LEVEL}
+    edited = agent.edited(mechrl.Edit("fc1", lambda x: x * clusters.LEVEL))
+    with pytest.raises(RuntimeError, match="'level' reads the first steps"):
+        mechrl.record(agent, env, concepts=concepts, **options)
+    with pytest.raises(RuntimeError, match="plays the first steps"):
+        mechrl.record(edited, env, **options)
+    with pytest.raises(RuntimeError, match="plays the first steps"):
+        mechrl.record(agent, lambda: gym.wrappers.TimeLimit(env(), clusters.LEVEL), **options)
+
+
 def test_what_cannot_go_to_workers_is_refused_with_the_cause(threads, tmp_path):
     agent, options = agent_of(Mlp()), {"episodes": 4, "envs": 2, "n_jobs": 2}
     with pytest.raises(ValueError, match="n_jobs is a number of workers"):
@@ -186,6 +239,24 @@ def test_what_cannot_go_to_workers_is_refused_with_the_cause(threads, tmp_path):
         mechrl.evaluate(broken, Countdown, **options)
 
 
+def test_an_error_that_cannot_be_pickled_keeps_its_message(threads):
+    class OddError(Exception):
+        def __init__(self, what, why):
+            super().__init__(f"{what} {why}")
+
+    def work(_):
+        raise OddError("no", "luck")
+
+    with pytest.raises(RuntimeError, match="OddError: no luck"):
+        list(spread(work, range(2), 2))
+
+
+def test_what_the_workers_of_a_killed_run_left_is_cleared_first(tmp_path):
+    (tmp_path / storage.STAGING / "left").mkdir(parents=True)
+    with storage.writing(tmp_path, resume=True):
+        assert not (tmp_path / storage.STAGING).exists()
+
+
 # These come last, so that the tests above share one pair of local workers.
 def test_local_cores_lose_nothing_with_a_worker_and_give_the_same_results(tmp_path):
     clusters.check_same_results(tmp_path)
@@ -193,11 +264,18 @@ def test_local_cores_lose_nothing_with_a_worker_and_give_the_same_results(tmp_pa
 
 
 def test_dask_loses_nothing_with_a_worker_and_gives_the_same_results(tmp_path, monkeypatch):
+    import dask
     from distributed import Client, LocalCluster
 
+    # The two workers, and the one that replaces the killed, then share one import of torch.
+    multiprocessing.set_forkserver_preload(
+        ["distributed", "tests.support.clusters", "mechrl.steering.sweeps"]
+    )
+    multiprocessing.forkserver.ensure_running()
     local = {"host": "127.0.0.1", "dashboard_address": None}
     local |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
     with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
         LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
         Client(cluster),
         joblib.parallel_config(backend="dask"),
@@ -207,6 +285,7 @@ def test_dask_loses_nothing_with_a_worker_and_gives_the_same_results(tmp_path, m
         with pytest.raises(RuntimeError, match="differently in a worker"):
             mechrl.evaluate(agent_of(Mlp()), Countdown, episodes=4, envs=2, n_jobs=2)
         clusters.check_a_killed_worker(tmp_path)
+        check_that_a_setting_which_workers_lack_is_noticed(monkeypatch)
 
 
 def test_ray_loses_nothing_with_a_worker(tmp_path):

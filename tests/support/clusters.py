@@ -21,8 +21,10 @@ from torch.testing import assert_close
 
 import mechrl
 from mechrl.rollouts import schedule, storage
+from tests.support.games import episode_seed
 
 EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
+LEVEL = 15  # A setting that a test changes in its own process alone.
 
 
 class Chaos(gym.Env):
@@ -63,7 +65,8 @@ def shrink_parts(set_attribute=setattr):
 
 
 def process_id(env):
-    return os.getpid()
+    """But for episode 0 of seed 1, which must read the same in every process."""
+    return None if env.unwrapped.np_random_seed == episode_seed(1, 0) else os.getpid()
 
 
 def killer(marker, when=lambda: True):
@@ -96,7 +99,7 @@ def check_same_results(folder, n_jobs=2):
             agent, steps=800, concepts=concepts, path=path, n_jobs=n_jobs, **options
         )
         assert_same_rows(rollout, expected)
-        assert (rollout.concepts["process"] != os.getpid()).sum() > 200
+        assert ((rollout.concepts["process"] - os.getpid()).abs() > 0).sum() > 200
     direction = mechrl.Direction.along("1", torch.ones(64))
     alone, together = (
         mechrl.steering.sweep(agent, direction, None, [1], episodes=4, n_jobs=jobs, **options)
