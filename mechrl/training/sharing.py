@@ -33,8 +33,9 @@ if TYPE_CHECKING:
     import altair as alt
     import pandas as pd
 
-# A smaller disagreement is not a difference in role, however sure it is.
-SMALLEST_DISAGREEMENT = 0.1
+# A disagreement counts if it is large and surely above 0, or surely above the models' own misfit.
+# Mirrored controls are not large where momentum moves the state more than the action does.
+LARGE_DISAGREEMENT, MISFIT = 0.1, 0.03
 # With less in common than this, there is neither evidence that two agree nor much to gain.
 LEAST_OVERLAP = 0.05
 FEWEST_EPISODES = 8
@@ -112,8 +113,8 @@ class Sharing(Result):
             return total[..., :-1] / total[..., -1:]
 
         value, low, high = jackknife(sums, excess)
-        is_large = value > SMALLEST_DISAGREEMENT
-        is_sure = is_large & (jackknife(sums, excess, tests=len(OUTCOMES))[1] > 0)
+        is_large, least = value > LARGE_DISAGREEMENT, jackknife(sums, excess, len(OUTCOMES))[1]
+        is_sure = (is_large & (least > 0)) | (least > MISFIT)
         worst = int(value.where(is_sure if is_sure.any() else value != 0, -torch.inf).argmax())
         overlap = float(self.overlap[first, second].maximum(self.overlap[second, first]))
         verdict = "disagree" if is_sure.any() else "unsure" if is_large.any() else "agree"

@@ -63,6 +63,18 @@ def test_roles_are_found_across_unrelated_networks_with_their_cause(brief):
     assert pairs.loc[("a", "d"), "verdict"] == "agree"
 
 
+def test_mirrored_controls_disagree_though_momentum_moves_the_state_more(brief):
+    """The mirror explains 0.25 of the variance of 0.25 + 2 ** 2 in the change of state."""
+
+    def drifting(push):
+        own = steps(push=push)
+        return replace(own, next_obs=own.next_obs + 2 * own.obs[:, :1] * torch.tensor([0, 0, 1]))
+
+    found = grouped(drifting(1), drifting(-1), drifting(1), site="obs")
+    assert found.to_frame()["disagreement"][0] == pytest.approx(0.25 / 4.25, abs=0.02)
+    assert found.groups() == [["a", "c"], ["b"]]
+
+
 def test_the_disagreement_is_the_variance_that_knowing_the_agent_explains(brief):
     """One is paid with the chance 0.1 and one with 0.9: (0.4 ** 2) / 0.25 of the variance."""
     paid = [replace(steps(), rewards=(torch.rand(ROWS) < p).float()) for p in (0.1, 0.9)]
