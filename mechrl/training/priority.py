@@ -24,6 +24,8 @@ from mechrl.teams.team import Team
 
 # The running mean of the attribution forgets over about this many rows.
 ROWS_REMEMBERED = 2048
+# A shuffle among fewer rows would leave each with much of its own priority.
+FEWEST_SHUFFLED = 16
 # Entries of observations that are read from a buffer at a time.
 ENTRIES_AT_ONCE = 4_000_000
 TEAM_OBSERVATION = ("agents", "observation")
@@ -73,6 +75,7 @@ class Priorities:
         self._counted = _entries_counted(agent, of)
         self._generator = torch.Generator().manual_seed(seed)
         self._total = self._rows = 0.0
+        self._recent = torch.zeros(0)
 
     def __call__(self, obs: Any, state: Tree = None) -> Float[Tensor, " batch"]:
         """Priorities for observations or `rollout[rows]`, which join the running mean."""
@@ -125,7 +128,9 @@ class Priorities:
             )
             return torch.ones_like(sizes)
         if self.shuffled:
-            sizes = sizes[torch.randperm(len(sizes), generator=self._generator)]
+            self._recent = torch.cat([self._recent.to(sizes), sizes])[-ROWS_REMEMBERED:]
+            pool = sizes if len(sizes) >= FEWEST_SHUFFLED else self._recent
+            sizes = pool[torch.randperm(len(pool), generator=self._generator)[: len(sizes)]]
         return self.floor + sizes * ((1 - self.floor) * self._rows / self._total)
 
 
@@ -219,8 +224,9 @@ def _stored_at(buffer: Any, rows: Any) -> Int[Tensor, "row *axis"]:
     if isinstance(rows, Mapping):
         if "index" not in rows:
             raise ValueError(
-                "This batch has no 'index', so its place in the buffer is unknown. Pass a batch from "
-                "buffer.sample(), or the indices that buffer.extend() returned."
+                "This batch has no 'index', so its place in the buffer is unknown. Pass a batch from a "
+                "TensorDictReplayBuffer, the info of buffer.sample(return_info=True), or the indices "
+                "that buffer.extend() returned."
             )
         rows = rows["index"]
     index = (torch.stack(rows, -1) if isinstance(rows, tuple) else as_tensor(rows)).cpu()
@@ -228,9 +234,8 @@ def _stored_at(buffer: Any, rows: Any) -> Int[Tensor, "row *axis"]:
         raise TypeError(f"rows is a sampled batch or its indices, but holds {index.dtype}.")
     if axes > 1:
         return index.reshape(-1, axes).unique(dim=0)
-    return index[
-        index >= 0
-    ].unique()  # A MaxValueWriter marks the rows that it turned away with -1.
+    # A MaxValueWriter marks the rows that it turned away with -1.
+    return index[index >= 0].unique()
 
 
 def _stored(buffer: Any, index: Int[Tensor, "row *axis"]) -> Any:

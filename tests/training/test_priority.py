@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 
 import mechrl
 from mechrl import saliency, teams, training
@@ -118,6 +118,24 @@ def test_the_control_deals_the_same_priorities_to_other_rows():
     shuffled = training.Priorities(linear_agent(), shuffled=True)(obs)
     assert_close(shuffled.sort().values, expected(obs).sort().values)
     assert abs(np.corrcoef(shuffled, expected(obs))[0, 1]) < 0.07
+
+
+def test_the_control_is_one_when_rows_come_one_at_a_time():
+    obs, control = torch.randn(200, 4), training.Priorities(linear_agent(), shuffled=True)
+    dealt = torch.cat([control(row[None]) for row in obs])
+    assert abs(np.corrcoef(dealt, expected(obs))[0, 1]) < 0.3
+    assert float(dealt.std() / expected(obs).std()) == pytest.approx(1, rel=0.4)
+
+
+def test_a_plain_buffers_rows_are_found_by_its_info():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9), sampler=training.PortableSampler(9, 1, 1))
+    buffer.extend(data := rows(9))
+    (batch, info), priorities = buffer.sample(4, True), training.Priorities(linear_agent())
+    with pytest.raises(ValueError, match="return_info=True"):
+        priorities.update(buffer, batch)
+    priorities.update(buffer, info)
+    index = info["index"].unique()
+    assert_close(held(buffer, 9)[index], expected(data["observation"][index]))
 
 
 def test_entries_and_methods_can_be_chosen():
