@@ -1,6 +1,7 @@
 """Training more on the tasks whose concepts the agent does not yet hold."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from mechrl.core import tree
 from mechrl.core.actions import Act
 from mechrl.core.agent import Agent
 from mechrl.core.errors import require_positive
@@ -115,7 +117,7 @@ class Curriculum:
 
     def _play(self, agent: Agent, name: str, seed: int) -> Rollout:
         labels: ConceptSource = self.concepts if isinstance(self.concepts, Mapping) else None
-        return record(
+        played = record(
             agent,
             partial(TaskEnv, {name: self.tasks[name]}, self.env, np.ones(1)),
             self.steps,
@@ -127,6 +129,22 @@ class Curriculum:
             envs=ENVS_AT_ONCE,
             progress=False,
         )
+        return _without_copies(played, list(self.concepts))
+
+
+def _without_copies(played: Rollout, concepts: Sequence[str]) -> Rollout:
+    """Only the longest episode, if all the others repeat it, as a fixed level's do in greedy play.
+
+    A probe would otherwise be scored on copies of the steps that it was fitted to.
+    """
+    episode, step = played.episode, played.step
+    longest = (episode == episode[step.argmax()]).nonzero()[:, 0]
+    same_step = longest[step[longest].argsort()][step]
+    labels = [x.double() for name, x in played.concepts.items() if name in concepts]
+    relabelled = any((x - x[same_step]).nan_to_num().any() for x in labels)
+    if relabelled or not all(torch.equal(x, x[same_step]) for x in tree.leaves(played.obs)):
+        return played
+    return replace(played, columns={name: x[longest] for name, x in played.columns.items()})
 
 
 def _named(tasks: Any, env: Any) -> dict[str, Task]:

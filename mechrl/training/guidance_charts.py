@@ -31,13 +31,20 @@ def sharing_chart(pairs: pd.DataFrame, order: Sequence[str]) -> alt.TopLevelMixi
 def gaps_chart(scores: pd.DataFrame, weights: Mapping[str, float]) -> alt.TopLevelMixin:
     """Each concept's score in each task, beside the tasks' weights and a line at equal ones."""
     tasks = alt.Scale(domain=list(weights))
+    caption = "In brackets: untrained" if scores["untrained"].notna().any() else None
     base = alt.Chart(scores).encode(
-        alt.X("concept:N", title=None, sort=None), alt.Y("task:N", title=None, scale=tasks)
+        alt.X("concept:N", title=caption, sort=None), alt.Y("task:N", title=None, scale=tasks)
     )
     shade = alt.Scale(scheme="blues", domain=[0, 1], clamp=True)
     cells = base.mark_rect().encode(alt.Color("score:Q", title="Probe score", scale=shade))
     ink = alt.when(alt.datum.score > 0.6).then(alt.value("white")).otherwise(alt.value("black"))
-    numbers = base.mark_text().encode(alt.Text("score:Q", format=".2f"), color=ink)
+    numbers = base.mark_text(dy=-6).encode(alt.Text("score:Q", format=".2f"), color=ink)
+    controls = (
+        base.transform_filter("isValid(datum.untrained)")
+        .transform_calculate(control="'(' + format(datum.untrained, '.2f') + ')'")
+        .mark_text(dy=8, fontSize=9)
+        .encode(alt.Text("control:N"), color=ink)
+    )
     shares = pd.DataFrame({"task": list(weights), "weight": list(weights.values())})
     bars = alt.Chart(shares).mark_bar(color=FINDING)
     bars = bars.encode(
@@ -47,6 +54,6 @@ def gaps_chart(scores: pd.DataFrame, weights: Mapping[str, float]) -> alt.TopLev
     equal = alt.Chart(pd.DataFrame({"weight": [1 / len(weights)]}))
     line = equal.mark_rule(color=CONTROL, strokeDash=[4, 3]).encode(x="weight:Q")
     return alt.hconcat(
-        (cells + numbers).properties(width=alt.Step(48), height=alt.Step(24)),
-        (bars + line).properties(width=160, height=24 * len(weights)),
+        (cells + numbers + controls).properties(width=alt.Step(48), height=alt.Step(CELL)),
+        (bars + line).properties(width=160, height=CELL * len(weights)),
     )

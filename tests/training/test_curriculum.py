@@ -156,6 +156,23 @@ def test_a_seed_fixes_its_level_and_not_the_tasks_that_follow():
     assert len(set(free)) == len(free) > 15
 
 
+def test_fixed_levels_are_not_scored_on_copies_of_the_fitted_steps():
+    """A wide site can memorise any label of 18 states."""
+    net = nn.Sequential(nn.Linear(3, 64), nn.ReLU(), nn.Linear(64, 2))
+    concepts = {"hash": lambda env: np.sin(1e4 * env.unwrapped.obs[0])}
+    curriculum = training.Curriculum([1, 2, 3], "1", concepts, Signs, steps=100)
+    frame = curriculum.update(mechrl.wrap(net, torch.zeros(1, 3))).to_frame()
+    assert frame["score"].mean() < 0.4
+    assert list(frame["episodes"]) == [1, 1, 1]
+    assert frame["low"].isna().all()
+
+
+def test_episodes_that_differ_only_in_a_hidden_label_are_all_kept():
+    coins = np.random.default_rng(0)
+    hidden = training.Curriculum([1, 2], "0", {"coin": lambda _: coins.random()}, Signs, steps=60)
+    assert hidden.update(half_blind()).to_frame()["episodes"].min() >= 12
+
+
 def test_weights_reach_environments_in_other_processes():
     curriculum = by_task()
     envs = gym.vector.AsyncVectorEnv([curriculum.make_env] * 2, context="fork")
