@@ -18,6 +18,7 @@ from numbers import Integral
 from typing import Any, Self, TypeVar
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 Part = TypeVar("Part")
 Done = TypeVar("Done")
@@ -172,6 +173,9 @@ def _pack(value: Any) -> bytes:
 
     class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, torch.nn.Module) and is_parametrized(value):
+                # torch refuses these for their made-up classes, which cloudpickle can send.
+                return object.__new__, (type(value),), vars(value)
             return _made_afresh(value) or super().reducer_override(value)
 
     file = io.BytesIO()

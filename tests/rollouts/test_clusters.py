@@ -224,6 +224,13 @@ def check_that_a_setting_which_workers_lack_is_noticed(monkeypatch):
         mechrl.record(agent, lambda: gym.wrappers.TimeLimit(env(), clusters.LEVEL), **options)
 
 
+def check_that_a_parametrised_layer_can_be_sent():
+    net = Mlp()
+    torch.nn.utils.parametrizations.spectral_norm(net.fc1)
+    agent, options = agent_of(net, env=Countdown), {"steps": 200, "envs": 2, "max_steps": 10}
+    assert_same_rows(mechrl.record(agent, n_jobs=2, **options), mechrl.record(agent, **options))
+
+
 def test_what_cannot_go_to_workers_is_refused_with_the_cause(threads, tmp_path):
     agent, options = agent_of(Mlp()), {"episodes": 4, "envs": 2, "n_jobs": 2}
     with pytest.raises(ValueError, match="n_jobs is a number of workers"):
@@ -281,6 +288,7 @@ def test_dask_loses_nothing_with_a_worker_and_gives_the_same_results(tmp_path, m
         joblib.parallel_config(backend="dask"),
     ):
         clusters.check_same_results(tmp_path, n_jobs=-1)
+        check_that_a_parametrised_layer_can_be_sent()
         monkeypatch.setattr(Countdown.__init__, "__defaults__", ((20, 30),))  # Workers lack this.
         with pytest.raises(RuntimeError, match="differently in a worker"):
             mechrl.evaluate(agent_of(Mlp()), Countdown, episodes=4, envs=2, n_jobs=2)
