@@ -127,7 +127,11 @@ def _nearest(
     distances = torch.zeros(len(corrupt), len(sample))
     for points in map(_on_one_scale, features):
         distances += torch.cdist(points[corrupt], points).square()
-    return sample[distances.masked_fill(~allowed[corrupt], torch.inf).argmin(1)], sample[corrupt]
+    distances = distances.masked_fill(~allowed[corrupt], torch.inf)
+    # Where states recur, pairs take turns among the equally near, or all would share a few episodes.
+    nearest = distances == distances.amin(1, keepdim=True)
+    turn = torch.arange(len(corrupt)) % nearest.sum(1)
+    return sample[(nearest.cumsum(1) <= turn[:, None]).sum(1)], sample[corrupt]
 
 
 def _on_one_scale(values: Tensor) -> Float[Tensor, "step feature"]:
