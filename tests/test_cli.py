@@ -130,6 +130,7 @@ def test_the_code_on_a_page_runs_by_itself_and_prints_the_pages_numbers(run, arg
         ("{zip} --env CartPole-v1 --concept pole", "No concept is named 'pole'"),
         ("missing.zip --env CartPole-v1", "no checkpoint file at missing.zip"),
         ("cut.zip --env CartPole-v1", "cut.zip"),
+        ("net.pt --env CartPole-v1", "as in my_agent.py:make_agent"),
         ("mine.py:make_agnt", "Did you mean 'make_agent'"),
         ("memory-gru --teammate a", "memory-gru is a single agent"),
         ("spread --teammate agent0", "Did you mean"),

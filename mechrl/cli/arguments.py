@@ -116,6 +116,11 @@ def _agent_and_code(
 
     if device is not None:
         require_device(device)
+    if text.endswith((".pt", ".pth", ".safetensors")):
+        raise ValueError(
+            f"{text} holds only weights. Write a function that returns mechrl.load({text!r}, "
+            "MyNet(), example=...), and name it, as in my_agent.py:make_agent."
+        )
     factory = _factory(text)
     agent = mechrl.load(text) if factory is None else factory()
     lines = [

@@ -29,6 +29,12 @@ from mechrl.rollouts.environments import EnvSource
 from mechrl.rollouts.replayable import InexactError
 from mechrl.teams import Team
 
+UNSKILLED = (
+    "It is not shown to play better than untrained copies, and they too have strong channels, circuits "
+    'and faithful maps. So an effect that passes its own control is marked "May need no training". If '
+    "it is trained, check its preprocessing, or raise --episodes and --max-steps."
+)
+
 
 class Analysis(NamedTuple):
     name: str
@@ -105,6 +111,7 @@ def analyse(
         raise ValueError("A team's report does not steer, so it takes no concept. Pick a teammate.")
     usual = budget_for(agent, env).in_full() if full else budget_for(agent, env)
     budget = replace(usual, **{name: x for name, x in chosen.items() if x is not None})
+    budget = replace(budget, most_against_copy=episodes or budget.most_against_copy)
     announce("Recording")
     study = Study(
         agent, env, budget, site=site, concept=concept, discount=discount, setup=setup, seed=seed
@@ -118,15 +125,22 @@ def analyse(
         announce(name)
         try:
             for panel in run(study):  # One that fails later keeps its earlier panels.
-                panels.append(panel)
+                is_in_doubt = study.is_skilled is False and run is not probes.scores
+                panels.append(_in_doubt(panel) if is_in_doubt else panel)
         except (NotApplicableError, DivergedError, InexactError, MemoryError) as error:
             study.skipped[name] = str(error)
     skipped = study.skipped | _never_tried(study)
     skipped |= {"; ".join(slow): "These are slow, and --full adds them."} if slow else {}
     game = study.rollout.actual.settings["env"]
     title = f"An agent in {game}" if agent.name == game else f"{agent.name} in {game}"
-    notes = _notes(panels, budget.max_steps)
+    notes = [UNSKILLED] * (study.is_skilled is False) + _notes(panels, budget.max_steps)
     return Report(title, panels, study.timeline, notes, skipped, _settings(study))
+
+
+def _in_doubt(panel: Panel) -> Panel:
+    """Probes have untrained copies for controls. Any network may beat the other analyses' controls."""
+    findings = [x if isinstance(x, str) else replace(x, may_be_innate=True) for x in panel.findings]
+    return replace(panel, findings=findings)
 
 
 def _never_tried(study: Study) -> dict[str, str]:

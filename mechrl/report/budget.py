@@ -31,10 +31,14 @@ class Budget:
     coalition_steps: float = 16_000
     # Whether to try the saliency methods that take many passes for one map.
     perturbs: bool = True
+    # Untrained copies, of which the agent must beat the best.
+    copies: int = 3
+    # The most episodes to play against that one, if the usual number settles nothing.
+    most_against_copy: int = 300
 
     def in_full(self) -> "Budget":
         unlimited = Budget(self.steps, self.episodes, self.max_steps, ample=True)
-        return replace(unlimited, entries=math.inf, coalition_steps=math.inf)
+        return replace(unlimited, entries=math.inf, coalition_steps=math.inf, copies=SMALL.copies)
 
     def episodes_like(self, rollout: Rollout) -> int:
         """Short episodes leave time for more of them."""
@@ -42,12 +46,16 @@ class Budget:
         affordable = steps * len(rollout.episode.unique()) // len(rollout)
         return min(max(affordable, self.episodes), MOST_EPISODES)
 
+    def second_look(self, length: float) -> int:
+        """How many episodes of this length to play against an untrained copy."""
+        return min(int(self.episodes * self.max_steps / length), self.most_against_copy)
+
 
 FOR_TEAMS = Budget(2500, 20, 200, ample=True)
-SMALL = Budget(15_000, 12, 500, ample=True)
+SMALL = Budget(15_000, 12, 500, ample=True, copies=9)
 MEDIUM = Budget(4000, 8, 250)
 LARGE = Budget(2400, 6, 200, states=64, frames=120)
-HUGE = Budget(1000, 4, 125, states=16, frames=120, entries=4000, perturbs=False)
+HUGE = Budget(1000, 4, 125, states=16, frames=120, entries=4000, perturbs=False, copies=2)
 
 
 def budget_for(agent: Agent, env: EnvSource) -> Budget:

@@ -22,6 +22,7 @@ class Finding:
 
     `holds` says whether the effect surely beats its controls, and is None for a plain measurement.
     `spec` is the numbers' format: a sign, if wanted, and a precision, as in "+.3g" or ".0%".
+    `may_be_innate` says that the agent is not shown to have learned anything that would explain it.
     """
 
     claim: str
@@ -30,6 +31,7 @@ class Finding:
     code: str = ""
     holds: bool | None = None
     spec: str = ".3g"
+    may_be_innate: bool = False
 
     @property
     def figures(self) -> list[tuple[str, Estimate]]:
@@ -41,7 +43,9 @@ class Finding:
 
     @property
     def mark(self) -> str:
-        return "" if self.holds is None else "Beats its control" if self.holds else "Inconclusive"
+        if not self.holds:
+            return "" if self.holds is None else "Inconclusive"
+        return "May need no training" if self.may_be_innate else "Beats its control"
 
     def __str__(self) -> str:
         figures = [f"    {label}: {self.written(x)}" for label, x in self.figures]
@@ -55,6 +59,8 @@ class Finding:
         sign, _, digits = self.spec.partition(".")
         if digits.endswith("g") and 1e-3 < largest < 1e6:
             digits = f"{max(int(digits[:-1]) - 1 - math.floor(math.log10(largest)), 0)}f"
+        if math.isclose(figure.low, figure.high, rel_tol=1e-12):  # They differ by rounding alone.
+            figure = Estimate(figure.mean, figure.mean, figure.mean)
         return "no value" if math.isnan(figure.mean) else format(figure, f"{sign}z.{digits}")
 
 

@@ -45,6 +45,7 @@ class Study:
         self.agent, self.env = given(agent, env, setup)
         self.skipped: dict[str, str] = {}
         # What later analyses build on.
+        self.is_skilled: bool | None = None
         self.scores: ProbeScores | None = None
         self.channels: tuple[str, list[int]] | None = None
         self.circuit: Traced | None = None

@@ -30,7 +30,7 @@ class Range(NamedTuple):
         if self.ends is None:
             return f"{'low' if self.reversed else 'high'} {self.concept}"
         low, high = self.ends
-        values = f"{low:.4g}" if low == high else f"from {low:.4g} to {high:.4g}"
+        values = f"at {low:.4g}" if low == high else f"from {low:.4g} to {high:.4g}"
         return f"{self.concept} {'not ' * self.reversed}{values}"
 
 

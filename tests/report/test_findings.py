@@ -17,7 +17,17 @@ from mechrl.core.errors import NotApplicableError
 from mechrl.core.intervals import Estimate
 from mechrl.report import Finding, analyse
 from mechrl.report.budget import HUGE, LARGE, MEDIUM, SMALL, Budget, budget_for
-from mechrl.report.panels import circuits, credit, memory, messages, play, shapley, teamwork
+from mechrl.report.panels import (
+    circuits,
+    credit,
+    memory,
+    messages,
+    play,
+    probes,
+    shapley,
+    steering,
+    teamwork,
+)
 from mechrl.report.study import Study
 from tests.report.support import HOSTILE, full_report, hostile_agent, hostile_team, run_code
 from tests.support import teams as trained
@@ -141,9 +151,11 @@ def test_a_larger_network_gets_a_smaller_budget():
 
 
 def test_the_memory_of_a_cue_is_found_and_on_the_timeline():
-    study = Study(mechrl.load("memory-gru"), None, Budget(120, 2, 30))
+    study = Study(mechrl.load("memory-gru"), None, Budget(600, 2, 30, ample=True))
     (panel,) = memory.horizon(study)
     assert panel.result.curve[4] > 2 * panel.result.to_frame()["untrained"][4]
+    assert panel.findings[0].holds
+    assert "the one 4 back stands out" in panel.findings[0].claim
     bars = study.timeline.always.bars
     *hallway, cue = bars["Effect of swapping each observation"].values[4, 2:5]
     assert cue > 10 * max(hallway)
@@ -224,3 +236,49 @@ def test_a_report_is_the_same_on_another_device(device):
         return [x.mean for found in report.findings[:3] for _, x in found.figures]
 
     assert figures(device) == pytest.approx(figures("cpu"), abs=1e-2)
+
+
+def test_an_untrained_agent_beats_no_control():
+    report = full_report("agent")
+    marks = [found.mark for found in report.findings]
+    assert "May need no training" in marks
+    assert "Beats its control" not in marks
+    assert "not shown to play better than untrained copies" in report.notes[0]
+
+
+def test_doing_nothing_is_no_skill_where_actions_cost():
+    net = nn.Linear(2, 1).requires_grad_(False)
+    net.weight[:], net.bias[:] = 0, 0
+    agent = mechrl.wrap(net, torch.zeros(1, 2), outputs="action", env="MountainCarContinuous-v0")
+    found = only_finding(play.returns, Study(agent, None, Budget(20, 6, 5, copies=9)))
+    assert found.effects["Return"].low > found.controls["Untrained"].high
+    assert not found.holds
+
+
+def test_short_episodes_that_settle_nothing_are_played_again_in_number():
+    study = Study(hostile_agent(), None, Budget(16, 2, 40))
+    assert len(next(play.returns(study)).result.values) == 10
+    assert len(full_report("agent").results[0].values) == 3  # As many as were asked for.
+
+
+def test_an_agent_that_sees_whole_numbers_gets_a_circuit():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Embedding(16, 8), nn.Tanh(), nn.Linear(8, 4))
+    agent = mechrl.wrap(net, torch.zeros(1).long(), act="sample", env="FrozenLake-v1")
+    found = only_finding(circuits.circuit, Study(agent, None, Budget(100, 2, 10)))
+    assert found.effects["The circuit"].mean > 0.5
+
+
+def test_what_an_agent_cannot_move_is_no_measure_of_steering():
+    agent, budget = mechrl.load("memory-gru"), Budget(60, 2, 8)
+    (panel,) = steering.curve(Study(agent, None, budget, concept="cue_is_key"))
+    assert panel.result.measured is None
+    study = Study(agent, None, budget)
+    list(probes.scores(study))
+    assert next(steering.curve(study)).result.measured.std(1).any()
+
+
+def test_mined_pairs_spread_over_episodes_where_states_recur():
+    rollout = mechrl.record(mechrl.load("memory-gru"), steps=240, sites=[])
+    clean, _ = mechrl.patching.pairs_by_action(rollout)
+    assert len(clean.episode.unique()) > 15

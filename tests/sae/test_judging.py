@@ -77,7 +77,7 @@ def test_a_feature_is_matched_with_the_range_that_it_fires_in_and_beats_the_unit
     x = (torch.eye(8)[place] + 0.05 * noise(2000, 8)) @ mixing.T
     labels = {"place": place.double().masked_fill(torch.arange(2000) % 7 == 0, torch.nan)}
     found = match(with_weights("x", mixing), in_episodes(x, 100), labels, features=[3]).to_frame()
-    assert found["label"].tolist() == ["place 3"]
+    assert found["label"].tolist() == ["place at 3"]
     assert found["r"][0] > 0.98
     assert found["lead_low"][0] > 0
     units = max(abs(np.corrcoef(unit, place == 3)[0, 1]) for unit in x.T)

@@ -11,7 +11,13 @@ from torch.nn.functional import one_hot
 
 from mechrl.core import tree
 from mechrl.core.edits import Edit
-from mechrl.core.errors import DivergedError, UnknownNameError, require_memory, require_positive
+from mechrl.core.errors import (
+    DivergedError,
+    NotApplicableError,
+    UnknownNameError,
+    require_memory,
+    require_positive,
+)
 from mechrl.core.inputs import Context
 from mechrl.core.sites import SiteInfo
 from mechrl.core.step import tracking_gradients
@@ -134,7 +140,7 @@ def _path(run: Run, steps: int | None) -> Iterator[Values]:
     lines = [site for site in inputs if run.live[site].is_floating_point()]
     differing = {site for site in inputs if not torch.equal(run.live[site], run.ablated[site])}
     if not lines or (differing and differing.isdisjoint(lines)):
-        raise ValueError(
+        raise NotApplicableError(
             "Integrated gradients move along a line between the inputs, and these differ only in "
             "whole numbers such as tokens. Use plain attribution or ACDC."
         )

@@ -1,11 +1,12 @@
 """Which channels drive the agent's actions, and how few of them make a circuit."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from mechrl.core.errors import NotApplicableError
 from mechrl.report.page import Panel
 from mechrl.report.study import Study
-from mechrl.report.tracing import MECHRL, Traced, estimate, finding, panel
+from mechrl.report.tracing import MECHRL, Figure, Traced, estimate, finding, panel
 
 
 def channels(study: Study) -> Iterator[Panel]:
@@ -54,8 +55,8 @@ def _sweep(study: Study, sites: list[str], seed: int) -> Traced:
 def _patching(effects: Traced, site: str, chosen: list[int]) -> Panel:
     values = effects.values[site].named("values")
     pairs, total = values.actual.shape
-    own = effects.share(values[:, chosen].sum(1))
-    typical = effects.share(values.mean(1).mul(len(chosen)))
+    own = _numbers(effects.share(values[:, chosen].sum(1)).named("own"))
+    typical = _numbers(effects.share(values.mean(1).mul(len(chosen))).named("typical"))
     found = finding(
         f"Patched one at a time, {len(chosen)} of the {total} channels of layer {site} add up to this "
         "share of what turns one action into another.",
@@ -72,12 +73,20 @@ def _patching(effects: Traced, site: str, chosen: list[int]) -> Panel:
     return panel("Which channels drive its actions", [found], effects, caption)
 
 
+def _numbers(share: Traced) -> Figure:
+    return share[0].item(), share[1].item(), share[2].item()
+
+
 def circuit(study: Study) -> Iterator[Panel]:
     if all(study.agent.actual.sites.info(site).kind == "input" for site in study.acting_sites):
         raise NotApplicableError("The agent has no hidden layer.")
     rows = study.spread(2 * study.budget.states)  # Half of them are held out.
     options = {"sites": study.acting_sites, "by": "node", "seed": study.seed}
-    study.circuit = MECHRL.patching.find_circuit(study.agent, rows, **options).named("circuit")
+    find = partial(MECHRL.patching.find_circuit, study.agent, rows, **options)
+    try:
+        study.circuit = find().named("circuit")
+    except NotApplicableError:  # Whole-number observations have no line to integrate along.
+        study.circuit = find(method="attribution").named("circuit")
     own, random = study.circuit.faithfulness, study.circuit.random_faithfulness
     size, total = study.circuit.actual.size, study.circuit.actual.sizes[-1]
     found = finding(

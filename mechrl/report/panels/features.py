@@ -44,7 +44,7 @@ def dictionary(study: Study) -> Iterator[Panel]:
     )
     found = finding(
         f"A dictionary of {size['features']:,} features in layer {site}, with {options['k']} active, "
-        "keeps this much on held-out episodes. PCA has that many components.",
+        f"keeps this much on held-out episodes, beside PCA with {options['k']} components.",
         effects,
         controls,
         is_ahead and not is_behind,
@@ -72,7 +72,11 @@ def dictionary_in_play(study: Study) -> Iterator[Panel]:
 def fidelity(evaluated: Traced) -> Panel:
     played = evaluated.named("played")
     found = played.actual
-    claim = f"This is how splicing the dictionary into {found.settings['site']} changes the return."
+    verdict = "plays better" if found.matters else "is not shown to play better"
+    claim = (
+        f"With the dictionary spliced into {found.settings['site']}, it {verdict} than with that "
+        "layer ablated: this is how each changes the return."
+    )
     if not found.change("ablated").high < 0:
         claim += " Ablation does not surely cost anything here, so play says little about it."
     for arm, count in found.diverged.items():
@@ -121,7 +125,8 @@ def _best_match(cards: Traced) -> list[Finding]:
     )
     claim = (
         f"Of the {len(cards.actual)} strongest features, number {best.feature} follows a concept best: "
-        f"{best.match['label']}. On held-out episodes it {verdict} the best unit."
+        f"{best.match['label']}. On held-out episodes it {verdict} the best unit, which may "
+        "follow any range of that concept."
     )
-    controls = {"Best unit": match["unit_r"], "Over any range": match["any_unit_r"]}
+    controls = {"Unit, same range": match["unit_r"], "Unit, any range": match["any_unit_r"]}
     return [finding(claim, {"Correlation": interval(match, "r")}, controls, leads, ".2f")]

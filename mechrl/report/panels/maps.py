@@ -79,7 +79,7 @@ def _panel(ranking: Traced, where: str) -> Panel:
     )
     holds = best and ranking.actual.lead(method, CONTROL).low > 0
     controls = {"Ignoring the agent": ranking.score(CONTROL)}
-    found = finding(claim, {method: ranking.score(method)}, controls, bool(holds), ".2f")
+    found = finding(claim, {method: ranking.score(method)}, controls, bool(holds), ".2g")
     caption = (
         "A method scores by how much faster the chosen action is lost when its most salient "
         "locations are deleted, and regained when they are inserted, than in a random order. The "
@@ -100,7 +100,7 @@ def _views(study: Study, ranking: Ranking) -> Mapping[str, View]:
     views = {}
     for method in _ranked(ranking)[: METHODS_SHOWN if study.budget.ample else 1]:
         score = ranking.score(method)
-        note = f"This method scores {score:.2f}, where a random order scores 0."
+        note = f"This method scores {score:.2g}, where a random order scores 0."
         note += " It is not shown to beat that." * (not score.low > 0)
         views[method] = View(note + " It fails the sanity check." * (not ranking.is_sane(method)))
     return views

@@ -1,6 +1,7 @@
 """How far back an agent with memory looks."""
 
 from collections.abc import Iterator
+from statistics import NormalDist
 
 from mechrl import saliency
 from mechrl.core.errors import NotApplicableError
@@ -36,11 +37,19 @@ def _strongest_lag(found: Traced) -> Finding | str:
     lag = found.actual.strongest_lag
     if lag is None or found.actual.older > MOSTLY:
         return found.actual.summary()
+    # Recent steps count in any network with a memory, so the lead over an untrained copy decides.
+    past = found.actual.to_frame()[1:]
+    margin = (past["high"] - past["share"]).clip(lower=past["share"] - past["low"])
+    widening = NormalDist().inv_cdf(1 - 0.025 / len(past)) / NormalDist().inv_cdf(0.975)
+    leads = past["share"] - widening * margin - past["untrained"]
+    holds = (leads > 0).any()
+    lag = int(leads.idxmax()) if holds else lag
+    verdict = "stands out most from an untrained copy" if holds else "counts most in a decision"
     row = found.to_frame().loc[lag].named("row")
     return finding(
-        f"Of the earlier steps that were examined, the one {lag} back counts most in a decision.",
+        f"Of the earlier steps that were examined, the one {lag} back {verdict}.",
         {"Its share": interval(row, "share")},
         {"Untrained": row["untrained"]},
-        row.actual["low"] > row.actual["untrained"],
+        holds,
         ".0%",
     )

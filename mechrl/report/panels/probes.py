@@ -19,7 +19,8 @@ def scores(study: Study) -> Iterator[Panel]:
     caption = (
         "Linear probes, scored on held-out episodes: 0 is chance and 1 is perfect. A concept that "
         "untrained copies show as well was not put there by training, and one that can be read need "
-        f"not be used. A wide site is read through {MOST_FEATURES} principal components."
+        f"not be used. A wide site is read through {MOST_FEATURES} principal components, "
+        "and a concept with more than two values is read as an amount."
     )
     yield panel("What it represents", [_best_probe(fitted)], fitted, caption)
 
@@ -103,7 +104,10 @@ def best_read(study: Study) -> list[str]:
         return [study.concept]
     fitted = study.scores
     if fitted is None or {*fitted.concepts} <= {*KNOWN_ONLY_AFTERWARDS}:
-        raise NotApplicableError("This environment has no concepts to work with.")
+        raise NotApplicableError(
+            "This environment has no concepts to work with. Give it a concept_labels() method that "
+            "returns a dict of numbers."
+        )
     order = fitted.values[fitted.sites.index(study.last_site)].argsort(descending=True)
     return [fitted.concepts[i] for i in order if fitted.concepts[i] not in KNOWN_ONLY_AFTERWARDS]
 

@@ -21,7 +21,7 @@ ALL_STRENGTHS, BOTH_WAYS = (-1.0, -0.5, 0.5, 1.0), (-1.0, 1.0)
 
 def curve(study: Study) -> Iterator[Panel]:
     concept, direction = _direction(study)
-    measure = None if concept in KNOWN_ONLY_AFTERWARDS else concept
+    measure = concept if _can_move(study, concept) else None
     strengths = ALL_STRENGTHS if study.budget.ample else BOTH_WAYS
     options = {"strengths": strengths, "measure": measure, **study.play}
     swept = MECHRL.steering.sweep(study.agent, direction, study.env, **options).named("curve")
@@ -40,7 +40,9 @@ def curve(study: Study) -> Iterator[Panel]:
 
 def _direction(study: Study) -> tuple[str, Traced]:
     """Along the first concept that varies enough to give one."""
-    concepts = sorted(best_read(study), key=lambda name: name not in OWN_POSITION)
+    concepts = sorted(
+        best_read(study), key=lambda x: (not _can_move(study, x), x not in OWN_POSITION)
+    )
     reasons = []
     for concept in concepts:
         try:
@@ -52,13 +54,20 @@ def _direction(study: Study) -> tuple[str, Traced]:
     raise reasons[0]
 
 
+def _can_move(study: Study, concept: str) -> bool:
+    """What is set for a whole episode, such as a goal or a cue, is no measure of behaviour."""
+    rollout = study.rollout.actual
+    change = rollout.future(concept, 1) - rollout.concepts[concept]
+    return concept not in KNOWN_ONLY_AFTERWARDS and bool(change.nan_to_num().any())
+
+
 def _behaviour(swept: Traced, pushed: str, concept: str) -> Finding:
     found = swept.actual
     is_steeper = found.slope_over_control().low > 0
     verdict = "moves" if is_steeper else "is not shown to move"
     claim = f"{pushed} {verdict} its mean {concept} more than random directions do."
     up, down = (found.change(found.measured, 0, level) for level in (-1, 0))
-    if up.high < 0 or down.low > 0:
+    if is_steeper and (up.high < 0 or down.low > 0):
         claim += " It goes against the push, as if the agent corrected for what it is told."
     return _both_ways(claim, swept, swept.measured, is_steeper)
 
