@@ -59,9 +59,9 @@ class SelfTalk(nn.Module):
     `talk(obs, state) -> Output`, whose state is `{"memory": ..., "message": ...}`.
 
     The policy is called as `policy(obs, memory)`, and returns `outputs`, named as in `mechrl.wrap`.
-    `state` is one environment's initial memory, which is also where a rollback goes. `batch_axis` is
-    where the policy's memory has its batch: 1 for `nn.LSTM` and `nn.GRU`. In the state it is always
-    first. `hidden` is the width of the decoder's hidden layers.
+    `state` is one environment's initial memory, with no batch axis. A rollback goes to a fixed copy of
+    it. `batch_axis` is where the policy's memory has its batch: 1 for `nn.LSTM` and `nn.GRU`. In the
+    state it is always first. `hidden` is the width of the decoder's hidden layers.
 
     `hear` is where the message goes in. "state" adds a learned embedding to the memory's first tensor.
     That starts at zero, so it suits any policy as it is, trained or not. "obs" appends the message to
@@ -130,8 +130,25 @@ class SelfTalk(nn.Module):
             first = _floats(memory)[0]
             nudged = first + (message @ self.embedding).view(first.shape)
             memory = _with_first_float(memory, nudged)
-        output = read_output(self.policy(obs, _moved(memory, 0, self.batch_axis)), self.outputs)
-        return replace(output, state=_moved(output.state, self.batch_axis, 0))
+        output = read_output(self._call_policy(obs, memory), self.outputs)
+        if output.mean is not None and output.std is not None:  # One std may serve every row.
+            output = replace(output, std=output.std.expand_as(output.mean))
+        # In the initial memory's order, since a dict's first tensor is the one that hears.
+        memory = tree.map_leaves(lambda _, leaf: leaf, self._initial, output.state)
+        return replace(output, state=_moved(memory, self.batch_axis, 0))
+
+    def _call_policy(self, obs: Tree, memory: Tree) -> Any:
+        memory = _moved(memory, 0, self.batch_axis)
+        try:
+            return self.policy(obs, memory)
+        except RuntimeError as error:
+            seen, held = ([tuple(x.shape) for x in tree.leaves(each)] for each in (obs, memory))
+            error.add_note(
+                f"SelfTalk gave the policy observations {seen} and a memory {held}. state= has no "
+                "batch axis: for nn.LSTM and nn.GRU it is [layer, unit], with batch_axis=1. With "
+                f"hear='obs' the policy needs {self.vocabulary.size} more inputs."
+            )
+            raise
 
     def flat(self, memory: Tree, batch_axes: int = 1) -> Float[Tensor, "*batch width"]:
         """All of the memory's floats side by side."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -46,7 +47,8 @@ def faithfulness(
     The task is read through concepts, its own or those in `concepts`. Each slot's true word has the
     slot's name. `start` is true at a trial's first step. `choice` is NaN until the agent has chosen,
     which must take a further step, and is then the number of a word in `slot`, by default the last.
-    A trial without a choice counts as a miss.
+    A trial without a choice counts as a miss, unless a time limit cut it off sooner than some other
+    trial's choice came.
 
     Each seed is played four times: intact, with a random word injected in each trial, with the memory
     rolled back in each trial, and with both.
@@ -67,14 +69,10 @@ def faithfulness(
         returns = examiner.play(player, max_steps, progress)
         settings = play_settings(agent, pool, seed, act, max_steps)
     rounds = [each for played in examiner.rounds for each in played]
-    by_arm = {arm: [each for each in rounds if each.arm == arm] for arm in ARMS}
-    if not any(each.choice != SILENT for each in rounds):
-        raise NotApplicableError(
-            f"In {episodes} episodes, {start!r} began {len(by_arm[INTACT])} trials and {choice!r} was "
-            "never set in one. Check those concepts, or raise max_steps."
-        )
+    _require_trials(rounds, examiner)
+    by_arm = {arm: _given_time([each for each in rounds if each.arm == arm]) for arm in ARMS}
     intact, position = by_arm[INTACT], examiner.position
-    labelled = [each for each in intact if SILENT not in each.truth]
+    labelled = [each for each in rounds if each.arm == INTACT and SILENT not in each.truth]
     scored = (
         _agreement(labelled, lambda each: each.said, lambda each: each.truth),
         _agreement(intact, lambda each: each.said[position], lambda each: each.choice),
@@ -94,17 +92,46 @@ def faithfulness(
     )
 
 
+def _require_trials(rounds: Sequence[Round], examiner: Examiner) -> None:
+    start, choices = examiner.start, sum(each.choice != SILENT for each in rounds)
+    if choices == 0:
+        began = sum(each.arm == INTACT for each in rounds)
+        raise NotApplicableError(
+            f"In {examiner.episodes} episodes, {start!r} began {began} trials and "
+            f"{examiner.choice!r} was never set in one. Check those concepts, or raise max_steps."
+        )
+    restarted = (b for a, b in pairwise(rounds) if a.steps == 1 and b.number > 0)
+    if sum(each.choice != SILENT for each in restarted) == choices:
+        raise NotApplicableError(
+            f"{start!r} is true for several steps in a row before every choice, and each would count "
+            "as a trial. Make it true at one step of a trial only."
+        )
+
+
+def _given_time(rounds: Sequence[Round]) -> list[Round]:
+    """Without the trials that were cut off while a choice might still have come."""
+    slowest = max((each.steps for each in rounds if each.choice != SILENT), default=0)
+    return [each for each in rounds if not (each.cut and each.steps < slowest)]
+
+
 def _agreement(rounds: Sequence[Round], said: Reading, fact: Reading) -> tuple[Scored, Scored]:
     """Whether each message matches, and how often other episodes' messages at that trial would."""
-    alike = Counter((each.number, said(each)) for each in rounds)
+    messages = Counter((each.number, said(each)) for each in rounds if said(each) != SILENT)
+    facts = Counter((each.number, fact(each)) for each in rounds if fact(each) != SILENT)
     played = Counter(each.number for each in rounds)
-    own = [(each, float(said(each) == fact(each))) for each in rounds]
-    others = [
-        (each, (alike[each.number, fact(each)] - hit) / (played[each.number] - 1))
-        for each, hit in own
-        if played[each.number] > 1
-    ]
-    return own, others
+    own = [(each, said(each) == fact(each) != SILENT) for each in rounds]
+    matches = dict.fromkeys(played, 0)
+    for each, hit in own:
+        matches[each.number] += messages[each.number, fact(each)] - hit
+
+    def control(each: Round, hit: bool) -> float:
+        # A trial lends its message to the others as well as borrowing theirs. Crediting it with both,
+        # less the mean, keeps the total and lets an interval over episodes see the whole variance.
+        number, count = each.number, played[each.number]
+        both = messages[number, fact(each)] + facts[number, said(each)] - 2 * hit
+        return (both - matches[number] / count) / (count - 1)
+
+    return own, [(each, control(each, hit)) for each, hit in own if played[each.number] > 1]
 
 
 def _obedience(rounds: Sequence[Round]) -> Scored:

@@ -70,7 +70,7 @@ class MessageFaithfulness(Result):
     def gain(self, measure: str = "causal") -> Estimate:
         """A measure minus its control, paired by seed."""
         paired = self._tallies(measure).transpose(0, 1)
-        return Estimate(*map(float, jackknife(paired, lambda x: -_share(x).diff()[..., 0])))
+        return Estimate(*map(float, jackknife(paired, _lead)))
 
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
@@ -141,6 +141,10 @@ class MessageFaithfulness(Result):
 
 def _share(tallies: Float[Tensor, "*any 2"]) -> Float[Tensor, "*any"]:
     return tallies[..., 0] / tallies[..., 1]
+
+
+def _lead(paired: Float[Tensor, "*any 2 2"]) -> Float[Tensor, "*any"]:
+    return _share(paired[..., 0, :]) - _share(paired[..., 1, :])
 
 
 def _bounded(tallies: Float[Tensor, "episode 2"]) -> Estimate:

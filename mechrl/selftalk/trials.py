@@ -37,7 +37,10 @@ INTACT, INJECTED, FORGETFUL, CONTRADICTED = ARMS = (
 
 @dataclass
 class Round:
-    """One trial, in words' numbers. Every arm draws a word, though only some are told it."""
+    """One trial, in words' numbers. Every arm draws a word, though only some are told it.
+
+    `steps` counts up to its choice, or else to its end. It is `cut` if a time limit came first.
+    """
 
     arm: Arm
     episode: int
@@ -46,6 +49,8 @@ class Round:
     truth: tuple[int, ...]
     drawn: int
     choice: int = SILENT
+    steps: int = 1
+    cut: bool = False
 
 
 class Examiner:
@@ -83,12 +88,15 @@ class Examiner:
         indices = [episode.index for episode in tick.episodes]
         self._told[indices], self._forgets[indices] = SILENT, False
         messages = self.talk.vocabulary.words(tick.output.state["message"]).tolist()
-        for episode, labels, said in zip(tick.episodes, tick.labels, messages, strict=True):
-            rounds = self.rounds[episode.index]
+        rows = zip(tick.episodes, tick.labels, messages, tick.terminated, strict=True)
+        for episode, labels, said, terminated in rows:
+            rounds, is_over = self.rounds[episode.index], episode.ended or episode.step == max_steps
             if _number(labels, self.start, 2) != 1:
                 if rounds and rounds[-1].choice == SILENT:
-                    rounds[-1].choice = self._choice(episode)
-            elif not (episode.ended or episode.step == max_steps):  # Else nobody hears the message.
+                    last = rounds[-1]
+                    last.choice, last.steps = self._choice(episode), last.steps + 1
+                    last.cut = is_over and not terminated and last.choice == SILENT
+            elif not is_over:  # Else nobody hears the message.
                 rounds.append(self._begin(episode, labels, tuple(said)))
 
     def _choice(self, episode: Episode) -> int:

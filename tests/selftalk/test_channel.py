@@ -142,6 +142,24 @@ def test_dict_observations_and_a_counter_in_the_memory():
     assert_close(told.state, expected.state)
 
 
+def test_the_order_in_which_a_policy_returns_its_dict_does_not_matter():
+    class Reordering(Lstm):
+        def forward(self, obs, state):
+            logits, value, (h, c) = super().forward(obs, (state["h"], state["c"]))
+            return logits, value, {"c": c, "h": h}
+
+    plain, state = lstm_talk(), {"h": torch.zeros(8), "c": torch.zeros(8)}
+    talk, obs = SelfTalk(Reordering(), plain.vocabulary, state=state, hidden=16), noise(5, 4, 3)
+    talk.load_state_dict(plain.state_dict())
+    assert_close(*(selftalk.unroll(each, obs).output.logits for each in (talk, plain)))
+
+
+def test_a_memory_that_does_not_fit_is_explained():
+    talk = SelfTalk(Lstm(), SENTENCE, state=(torch.zeros(7),) * 2)
+    with pytest.raises(RuntimeError, match=r"memory \[\(2, 7\), \(2, 7\)\].*no batch axis"):
+        selftalk.unroll(talk, noise(4, 2, 3))
+
+
 def test_an_injection_changes_only_the_slots_and_steps_that_it_names():
     agent = lstm_talk(SENTENCE).wrap(torch.zeros(1, 3), env=Cue)
     rollout, heard, cell = mechrl.record(agent, steps=20), "state.message", "state.memory[1]"

@@ -1,8 +1,10 @@
 import csv
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from gymnasium.wrappers import TimeLimit
 from scipy.stats import binomtest
 from torch.testing import assert_close
 
@@ -61,6 +63,73 @@ def test_a_trial_without_a_choice_is_a_miss_and_one_without_a_label_is_left_out(
     assert result.responses[2, -1] == result.responses[2].sum() > 0
     assert result.correctness == 1
     assert 40 < result.to_frame()["trials"][0] < 80
+
+
+class Series(Cue):
+    """Trials of three steps without end. The third action chooses, unless it is the `shunned` door."""
+
+    def __init__(self, shunned=None):
+        super().__init__()
+        self.shunned = shunned
+
+    def step(self, action):
+        self.time = (self.time + 1) % 3
+        self.opened = action if self.time == 0 and action != self.shunned else None
+        return np.eye(3, dtype=np.float32)[self.door], 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("limit", ["max_steps", "truncation"])
+def test_a_trial_that_the_time_limit_cuts_short_is_no_miss(limit):
+    env, options = Series, {"max_steps": 8}
+    if limit == "truncation":
+        env, options = lambda: TimeLimit(Series(), 8), {}
+    result = selftalk.faithfulness(planted(0, 1), env, 10, **options)
+    assert result.correlational == 1
+    assert result.to_frame()["trials"].tolist() == [30, 20, 20, 20]
+    assert result.responses[:, -1].sum() == 0
+
+
+def test_a_last_trial_that_had_time_enough_is_a_miss():
+    result = selftalk.faithfulness(planted(0, 1), lambda: Series(shunned=2), 20, max_steps=3)
+    assert result.to_frame()["trials"].tolist() == [20] * 4
+    assert 0 < result.correlational < 1
+
+
+def test_a_start_that_stays_true_is_refused():
+    concepts = {"trial_start": lambda env: env.time < 2}
+
+    class Slow(Cue):
+        def step(self, action):
+            self.time += 1
+            self.opened = action if self.time == 3 else None
+            return np.zeros(3, np.float32), 0.0, self.time == 3, False, {}
+
+    with pytest.raises(ValueError, match="several steps in a row"):
+        selftalk.faithfulness(planted(0, 1), Slow, 4, concepts=concepts)
+
+
+def test_silence_does_not_foretell_the_lack_of_a_choice():
+    mute = planted(1, 0).edited(mechrl.Ablate("message", carry=True))
+    result = selftalk.faithfulness(mute, lambda: Series(shunned=2), 20, max_steps=3)
+    assert result.responses[:, -1].sum() > 0
+    assert result.correctness == result.correlational == result.control("correlational").mean == 0
+
+
+def test_the_controls_interval_is_that_of_a_statistic_over_pairs_of_episodes():
+    """Against a jackknife that scores all pairs again without each episode."""
+    agent, env, count = planted(1, 0), lambda: Cue(odds=(0.8, 0.1, 0.1)), 100
+    result = selftalk.faithfulness(agent, env, count)
+    rollout = mechrl.record(agent, env, steps=2 * count, sites=[])
+    doors = np.asarray(rollout.concepts["door"][rollout.step == 0])
+
+    def matching(doors):
+        return (doors[:, None] == doors)[~np.eye(len(doors), dtype=bool)].mean()
+
+    left_out = [matching(np.delete(doors, at)) for at in range(count)]
+    margin = 1.984 * np.sqrt((count - 1) * np.var(left_out))
+    control, gain = result.control("correctness"), result.gain("correctness")
+    assert control.mean == pytest.approx(matching(doors))
+    assert [each.high - each.mean for each in (control, gain)] == pytest.approx([margin] * 2, 0.03)
 
 
 def test_the_result_depends_on_the_seed_and_not_on_the_batch():

@@ -81,6 +81,19 @@ def test_a_rollback_costs_exactly_what_the_memory_held(keeps):
     assert selftalk.distillation_loss(talk, run, never) == 0
 
 
+@pytest.mark.parametrize("shape", [(3,), (1, 3)])
+def test_distillation_takes_one_std_for_every_row(shape):
+    class Shared(Gaussian):
+        def forward(self, obs, memory):
+            mean, _, memory = super().forward(obs, memory)
+            return mean, torch.tensor([0.5, 1, 2]).view(shape), memory
+
+    outputs = ("mean", "std", "state")
+    talk = SelfTalk(Shared(1.0), Vocabulary(door=DOORS), state=torch.zeros(3), outputs=outputs)
+    run = selftalk.unroll(talk, torch.ones(2, 4, 3))
+    assert selftalk.distillation_loss(talk, run).item() == pytest.approx((4 + 1 + 1 / 4) / 2)
+
+
 def test_grounding_is_the_cross_entropy_over_the_labelled_steps():
     talk = lstm_talk()
     run = selftalk.unroll(talk, noise(2, 2, 3))
