@@ -62,7 +62,7 @@ class Network:
             if part is not None and name != "std"
         }
         if output.std is not None:  # It is often one vector for all rows.
-            parts["std"] = output.std.expand_as(parts.get("mean", parts.get("action")))
+            parts["std"] = output.std.expand_as(parts["mean" if "mean" in parts else "action"])
         return output.with_parts(**parts)
 
     def _run(self, obs: Tree, state: Tree, visitors: Mapping[str, Visitor], batch: int) -> Output:

@@ -41,7 +41,7 @@ class Output:
         return {name: part for name, part in vars(self).items() if part is not None}
 
     def with_parts(self, **parts: Tree) -> "Output":
-        """As `dataclasses.replace`, which takes as long as a small network's layer."""
+        """As `dataclasses.replace`, but quick enough to call several times in every pass."""
         other = object.__new__(Output)
         vars(other).update(vars(self), **parts)
         return other

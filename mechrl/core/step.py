@@ -70,7 +70,7 @@ class Step:
 
     @property
     def device(self) -> torch.device:
-        for module in self._all_modules:  # Several times quicker than `parameters()`.
+        for module in self._all_modules:  # Quicker than `parameters()`, which builds names.
             for parameter in module._parameters.values():
                 if parameter is not None:
                     return parameter.device
@@ -144,7 +144,7 @@ def _set_flags(
     modules: Sequence[nn.Module], training: bool, fast_path: bool, validate: bool, grad: bool
 ) -> None:
     for module in modules:
-        if "training" in vars(module):  # nn.Module's own __setattr__ is ten times slower.
+        if "training" in vars(module):  # nn.Module's own __setattr__ is slow.
             vars(module)["training"] = training
         else:
             module.training = training
