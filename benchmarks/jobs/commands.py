@@ -44,7 +44,7 @@ for name, arguments in COMMANDS.items():
 
 @job("mechrl --help")
 def help_(scale):
-    return Race("The same at 10×", partial(run, "--help"))  # noqa: RUF001
+    return Race("The same at 10×", partial(run, "--help"))
 
 
 @job("mechrl report", "Pong")

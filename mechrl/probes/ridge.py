@@ -1,16 +1,15 @@
 """Ridge regression for every label, fold and penalty, from moments alone."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
 from jaxtyping import Float
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from mechrl.engine.moments import Moments
 from mechrl.probes.models import Models, choose_penalties
+from mechrl.rollouts.workers import thread_pools
 
 # Per sample and in units of a feature's variance, from nearly the mean to nearly least squares.
 PENALTIES = torch.logspace(3, -6, 10, dtype=torch.float64)
@@ -84,7 +83,7 @@ def _by_tridiagonal(scatter: Tensor, cross: Tensor, penalties: Tensor) -> Tensor
 
     unit = scatter.diagonal().max().clamp_min(torch.finfo(torch.float).tiny)
     # SciPy's threads would fight torch's for the cores.
-    with _thread_pools().limit(limits=1, user_api="blas"):
+    with thread_pools().limit(limits=1, user_api="blas"):
         work = 64 * max(len(scatter), cross.shape[1] * len(penalties))
         reduced = lapack.ssytrd(
             (scatter / unit).float().numpy().T, lower=1, lwork=work, overwrite_a=1
@@ -103,8 +102,3 @@ def _by_tridiagonal(scatter: Tensor, cross: Tensor, penalties: Tensor) -> Tensor
             solutions.append(solution * np.nan if failed else solution)
         weights = torch.from_numpy(rotated(np.concatenate(solutions, axis=1), "N"))
     return weights.unflatten(1, (len(penalties), -1)).transpose(0, 1) * (sizes / unit)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()

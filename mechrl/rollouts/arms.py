@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, isqrt
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -78,7 +79,8 @@ def play_arms(
         job = _Job(agent, play, episodes, teammates, measure, at, cost, may_diverge)
         if workers.take(parts):
             quiet = replace(job, play=replace(play, progress=False))
-            played = workers.map(portable(quiet, agent, play, pool), parts)
+            labels = partial(measurer, measure=measure) if measure and at == "steps" else None
+            played = workers.map(portable(quiet, agent, play, pool, labels), parts)
         else:
             played = job(pool, parts)
         shown = play.progress and len(parts) > 1
