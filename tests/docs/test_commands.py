@@ -37,6 +37,8 @@ def shortened(words):
         x for each in typer.main.get_command(cli.app).commands[words[1]].params for x in each.opts
     }
     less = LESS | ({"--steps": 30} if words[1] == "saliency" else {})
+    if "--load" in words:
+        del less["--features"]
     if words[1] == "shapley":
         less["--samples"] = 4
     return [*words, *(f"{name}={less[name]}" for name in less.keys() & options - set(words))]

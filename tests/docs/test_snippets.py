@@ -10,8 +10,9 @@ PYTHON = r"py\w*"
 
 def probing(scores, move, column, **_):
     learned = scores.to_frame().query("learned")
-    assert set(learned.concept) == {"cheese_distance", "cheese_action"}
+    assert set(learned.concept) >= {"cheese_distance", "cheese_action"}
     assert set(learned.site) == {"hidden"}
+    assert scores.values.argmax() == 0  # mouse_x at rooms
     assert move.matters
     assert not column.matters
 

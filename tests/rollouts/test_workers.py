@@ -18,6 +18,11 @@ def three_cores(monkeypatch):
     monkeypatch.setattr("mechrl.rollouts.hosts.cpu_count", lambda: 3)
 
 
+def forked_children():
+    """joblib keeps its own workers for the next call, such as those of an earlier test."""
+    return [x for x in multiprocessing.active_children() if not x.name.startswith("Loky")]
+
+
 def test_workers_give_the_rollout_of_one_process(tmp_path, request):
     cv2.resize(np.zeros((2000, 2000), np.uint8), (900, 900))  # Starts threads that a fork lacks.
     agent, threads = mechrl.load("pong"), 2
@@ -33,11 +38,11 @@ def test_workers_give_the_rollout_of_one_process(tmp_path, request):
     for name in resumed.columns:
         assert_close(together.read(name), alone.read(name), equal_nan=True, atol=1e-4, rtol=1e-4)
         assert_close(resumed.read(name), alone.read(name), equal_nan=True, atol=1e-4, rtol=1e-4)
-    assert not multiprocessing.active_children()
+    assert not forked_children()
     assert torch.get_num_threads() == threads
 
 
 def test_an_error_in_a_worker_is_raised_here():
     with pytest.raises(KeyError, match="no_such_key"):
         mechrl.record(mechrl.load("pong"), steps=9, concepts=lambda env, info: info["no_such_key"])
-    assert not multiprocessing.active_children()
+    assert not forked_children()

@@ -99,9 +99,9 @@ def test_curves_equal_a_plain_loop(kind, last, monkeypatch):
 
 
 @pytest.mark.device
-def test_curves_on_a_gpu_equal_those_on_the_cpu():
+def test_curves_on_a_gpu_equal_those_on_the_cpu(device):
     (net, obs), maps = convolutional("strided"), torch.randn(7, 11, 14)
-    here, there = (mechrl.wrap(x, obs) for x in (net, copy.deepcopy(net).cuda()))
+    here, there = (mechrl.wrap(x, obs) for x in (net, copy.deepcopy(net).to(device)))
     ours, theirs = (insertion(agent, obs, maps) for agent in (here, there))
     assert_close((theirs.values, theirs.random), (ours.values, ours.random), atol=2e-3, rtol=0)
 

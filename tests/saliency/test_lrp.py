@@ -121,9 +121,9 @@ def test_the_network_is_left_as_it_was_and_the_result_round_trips(tmp_path):
 
 @pytest.mark.device
 @pytest.mark.parametrize("kind", ["cnn", "lstm", "encoder"])
-def test_a_gpu_gives_the_cpus_relevance(kind):
+def test_a_gpu_gives_the_cpus_relevance(kind, device):
     net = NETWORKS[kind]().double()
     inputs = situations(agent_of(net), 4)
     on_cpu = lrp(agent_of(net), inputs, rule="gamma")
-    on_gpu = lrp(agent_of(net.cuda()), inputs, rule="gamma")
+    on_gpu = lrp(agent_of(net.to(device)), inputs, rule="gamma")
     assert_close((on_gpu.values, on_gpu.leaked), (on_cpu.values, on_cpu.leaked))

@@ -270,11 +270,11 @@ def test_what_does_not_apply_is_refused():
 
 @pytest.mark.device
 @pytest.mark.parametrize("method", [drop_frames, state_gradients, gate_analysis])
-def test_a_gpu_gives_the_cpus_horizon(method):
+def test_a_gpu_gives_the_cpus_horizon(method, device):
     net = RECURRENT["gru_cell"]()
     rollout = mechrl.record(agent_of(net), Countdown, steps=24, sites=[])
     on_cpu = method(agent_of(net), rollout).values
-    on_gpu = method(agent_of(net.cuda()), rollout).values
+    on_gpu = method(agent_of(net.to(device)), rollout).values
     assert_close(on_gpu, on_cpu, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
