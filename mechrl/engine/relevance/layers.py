@@ -95,7 +95,7 @@ def gamma_rule(layer: Layer, x: Tensor, gamma: float, epsilon: float) -> Tensor:
 
     def back(g: Tensor, x: Tensor) -> Tensor:
         # Among ReLUs, a contribution has its weight's sign and only positive sums have relevance.
-        if x.min() >= 0 and not (g * z.clamp(max=0)).any():
+        if x.min() >= 0 and not z.clamp(max=0).mul_(g.detach()).abs_().sum():
             raised = [p if p is None else _raised(p, plain, agreeing) for p in parameters]
             return _shares(lambda x: layer.run(x, *raised), [x], g * z, epsilon)[0]  # type: ignore[arg-type]
         sizes, sign = [p if p is None else p.abs() for p in parameters], z.sign()
@@ -144,5 +144,7 @@ def _shares(
         terms = [term.detach().requires_grad_() for term in terms]
         sums = total(*terms)
         divisor = sums.detach() + epsilon * sums.detach().sign() if epsilon else sums.detach()
-        per_unit = relevance * divisor.reciprocal().nan_to_num_(posinf=0, neginf=0)
-        return torch.autograd.grad((sums * per_unit).sum(), terms, create_graph=differentiable)
+        per_unit = divisor.reciprocal_().nan_to_num_(posinf=0, neginf=0).mul_(relevance)
+        # In place of grad_outputs=, which makes torch import SymPy.
+        seeded = rerouted(sums, sums.new_zeros(()), lambda _: per_unit)
+        return torch.autograd.grad(seeded, terms, create_graph=differentiable)
