@@ -89,21 +89,22 @@ def minimal_mask(
 
 
 class _Game:
-    """Some rows, between two ends: a mask of ones shows `full`, and one of zeros `empty`."""
+    """Some rows, between two ends: a mask of zeros shows `empty`, and one of ones adds `change`."""
 
     def __init__(self, masker: Masker, rows: slice, deletes: bool) -> None:
         self.masker, self.rows = masker, masker.question.rows[rows]
         ends = [as_float(masker.leaf[rows]).clone(), masker.fill(rows).clone()]
-        self.empty, self.full = ends if deletes else ends[::-1]
+        self.empty, full = ends if deletes else ends[::-1]
+        self.change = full - self.empty
         with torch.no_grad():
-            self.start, end = (self._target(x) for x in (self.empty, self.full))
+            self.start, end = (self._target(x) for x in (self.empty, full))
         self.effect = end - self.start if deletes else self.start - end
         self.moves = (end - self.start).abs() > NO_EFFECT * end.abs()
         self.move = torch.where(self.moves, end - self.start, 1)
 
     def progress(self, masks: Float[Tensor, "row y x"]) -> Float[Tensor, " row"]:
         weights = spread(masks, self.empty.shape[1:], self.masker.axes)
-        return (self._target(torch.lerp(self.empty, self.full, weights)) - self.start) / self.move
+        return (self._target(self.empty.addcmul(self.change, weights)) - self.start) / self.move
 
     def learn(self, cells: int, sparsity: float, smoothness: float, steps: int) -> Tensor:
         is_picture = self.masker.axes is not None
@@ -113,17 +114,24 @@ class _Game:
             for size, count in zip(self.masker.size, counts, strict=True)
         )
 
-        def loss(coarse: Tensor) -> Tensor:
-            rough = sum(coarse.diff(dim=axis).square().sum((1, 2)) for axis in (1, 2))
-            cost = sparsity * coarse.sum((1, 2)) + is_picture * smoothness * rough
-            missed = 1 - self.progress(filtered(coarse, down, across))
-            return missed.relu().square() + cost / (counts[0] * counts[1])
+        def loss_gradient(coarse: Tensor) -> Tensor:
+            """Of the squared miss and the costs. By hand, since autograd takes longer on these."""
+            masks = filtered(coarse, down, across)
+            progress, slope = value_and_gradient(self.progress, masks)
+            slope = torch.zeros_like(masks) if slope is None else slope
+            cost = torch.full_like(coarse, sparsity)
+            for axis in (1, 2) if is_picture else ():
+                rise = 2 * smoothness * coarse.diff(dim=axis)
+                cost.narrow(axis, 1, rise.shape[axis]).add_(rise)
+                cost.narrow(axis, 0, rise.shape[axis]).sub_(rise)
+            missed = (1 - progress).relu().to(coarse)[:, None, None]
+            return cost / (counts[0] * counts[1]) - 2 * missed * filtered(slope, down.T, across.T)
 
         coarse = self.empty.new_full((len(self.rows), *counts), 0.5)
         mean, mean_square = torch.zeros_like(coarse), torch.zeros_like(coarse)
         for step in range(steps):
             # Adam, written out: torch's optimisers take a second to import.
-            gradient = value_and_gradient(loss, coarse)[1]
+            gradient = loss_gradient(coarse)
             mean = mean.lerp(gradient, 0.2 / (1 - 0.8 ** (step + 1)))
             mean_square = mean_square.lerp(gradient.square(), 0.1 / (1 - 0.9 ** (step + 1)))
             rate = LEARNING_RATE * min(1, 2 * (1 - step / steps))
