@@ -1,12 +1,16 @@
 """Causal tracing through time: patch at one step, and read the effect at a later one."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from mechrl.core import targets, tree
 from mechrl.core.agent import Agent, SiteNames
@@ -16,6 +20,8 @@ from mechrl.core.output import Output
 from mechrl.core.sites import Site, SiteInfo
 from mechrl.core.targets import Target
 from mechrl.core.window import Window
+from mechrl.engine import kernels
+from mechrl.engine.backward import unfused_cell
 from mechrl.engine.blocks import row_blocks, run_in_blocks
 from mechrl.patching.stretches import stretches
 from mechrl.patching.traces import Trace
@@ -56,10 +62,8 @@ def trace(
     exists = steps + (lag or 0) < lengths[:, None]
     patched = (starts[:, None] + steps)[exists]
     read = (starts + lengths - 1).repeat_interleave(lengths) if lag is None else patched + lag
-    tracer = _Tracer(agent, clean, corrupt, target)
-    blocks = [
-        tracer.effects(places, patched[rows], read[rows]) for rows in row_blocks(agent, len(read))
-    ]
+    tracer = _Tracer(agent, clean, corrupt, places, target)
+    blocks = [tracer.effects(patched[x], read[x]) for x in row_blocks(agent, len(read))]
     found = torch.cat(blocks, dim=1)
     if not found.isfinite().all():
         raise DivergedError("The target is NaN or infinite, with or without a patch.")
@@ -98,35 +102,43 @@ class _Tracer:
     """Both sides with the state at every step, from which variants start."""
 
     def __init__(
-        self, agent: Agent, clean: Rollout, corrupt: Rollout, target: Target | None
+        self,
+        agent: Agent,
+        clean: Rollout,
+        corrupt: Rollout,
+        sites: Sequence[Site],
+        target: Target | None,
     ) -> None:
-        self.agent = agent
+        self.agent, self.sites = agent, sites
+        self.names = tuple(site.name for site in sites)
         # Recorded states may be another agent's, and that difference would pass for an effect.
         self.clean, self.corrupt = (
             agent.inputs(replay(agent, side, sites=[], progress=False)) for side in (clean, corrupt)
         )
         self.answers = (corrupt.actions, corrupt.rewards) if agent.feedback else None
         self.sites_read = targets.sites_read_by(target)
-        clean_output = run_in_blocks(agent, self.clean, self.sites_read)
+        # If the activations fit in one block, the passes that give the outputs give them too.
+        fits = len(list(row_blocks(agent, len(corrupt)))) == 1
+        wanted = (*self.sites_read, *(self.names if fits else ()))
+        unpatched = cache(partial(run_in_blocks, agent, self.corrupt))
+        with _kernels_for(len(corrupt)):
+            clean_output, output = run_in_blocks(agent, self.clean, wanted), unpatched(wanted)
         target = target or targets.toward(clean_output)
         self.measure, self.target_name = (
             targets.checked(target),
             getattr(target, "__name__", "custom"),
         )
-        unpatched = cache(partial(run_in_blocks, agent, self.corrupt))
         self.context = replace(agent.context(self.corrupt), read_unedited=unpatched)
         every_row = torch.arange(len(corrupt))
-        self.before = self._score(unpatched(self.sites_read), every_row)
+        self.kept = [clean_output.cache, output.cache] if fits else None
+        self.before = self._score(output, every_row)
         self.gap = self._score(clean_output, every_row) - self.before
 
-    def effects(
-        self, sites: Sequence[Site], patched: Variant, read: Variant
-    ) -> Float[Tensor, "gap_then_site variant"]:
+    def effects(self, patched: Variant, read: Variant) -> Float[Tensor, "gap_then_site variant"]:
         """The gap at each variant's row `read`, then the effect there of each site's patch."""
-        names = tuple(site.name for site in sites)
-        at_patch, at_read = (cache(partial(self._activations, x, names)) for x in (patched, read))
-        found = torch.zeros(len(sites), len(read))
-        for effects, site in zip(found, sites, strict=True):
+        at_patch, at_read = (cache(partial(self._activations, x)) for x in (patched, read))
+        found = torch.zeros(len(self.sites), len(read))
+        for effects, site in zip(found, self.sites, strict=True):
             info, window = self.agent.sites.info(site.name), self.agent.window
             if window and info.kind != "input":
                 mask = _tokens_of_step(window, site, info, read - patched)
@@ -146,17 +158,18 @@ class _Tracer:
         agent = (
             self.agent.edited(Patch(site, source[live], carry=True)) if len(live) else self.agent
         )
-        rows = patched[live]
+        rows, stateless = patched[live], replace(self.corrupt, state=None)
         state = tree.take(self.corrupt.state, rows)
         while len(live):
-            inputs = replace(self.corrupt, state=None)[rows]
-            output = agent.run(replace(inputs, state=state), self.sites_read)
+            with _kernels_for(len(rows)):
+                output = agent.run(replace(stateless[rows], state=state), self.sites_read)
             agent, state, done = self.agent, output.state, rows == read[live]
             if done.any():
                 yield live[done], output[done]
             if self.answers:
                 state = agent.after_step(state, *tree.take(self.answers, rows))
-            live, rows, state = live[~done], rows[~done] + 1, tree.take(state, ~done)
+            left = (~done).nonzero()[:, 0]
+            live, rows, state = live[left], rows[left] + 1, tree.take(state, left)
 
     def _in_window(
         self, site: str, mask: Tensor, source: Tensor, base: Tensor, read: Variant
@@ -172,16 +185,34 @@ class _Tracer:
             agent = self.agent.edited(Patch(site, mixed[live]))
             yield live, agent.run(self.corrupt[read[live]], self.sites_read)
 
-    def _activations(self, rows: Variant, names: Sequence[str]) -> dict[str, tuple[Tensor, Tensor]]:
-        distinct, back = rows.unique(return_inverse=True)
-        source, base = (
-            self.agent.run(side[distinct], names).cache or {} for side in (self.clean, self.corrupt)
-        )
-        return {name: (source[name][back], base[name][back]) for name in names}
+    def _activations(self, rows: Variant) -> dict[str, tuple[Tensor, Tensor]]:
+        caches = self.kept
+        if caches is None:
+            distinct, rows = rows.unique(return_inverse=True)
+            caches = [
+                self.agent.run(x[distinct], self.names).cache for x in (self.clean, self.corrupt)
+            ]
+        source, base = (each or {} for each in caches)
+        return {name: (source[name][rows], base[name][rows]) for name in self.names}
 
     def _score(self, output: Output, rows: Variant) -> Float[Tensor, " variant"]:
         context = replace(self.context, rows=rows.to(self.agent.device))
         return self.measure(output, context).detach().float().cpu()
+
+
+class _FastCells(TorchFunctionMode):
+    """Recurrent cells and linear layers through oneDNN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if cell := unfused_cell(func, args):
+            with self:
+                return cell(*args, **(kwargs or {}))
+        return (kernels.linear if func is functional.linear else func)(*args, **(kwargs or {}))
+
+
+def _kernels_for(rows: int) -> AbstractContextManager[Any]:
+    """A mode slows every torch call, which only a large batch repays."""
+    return _FastCells() if rows >= kernels.USUAL_BATCH else nullcontext()
 
 
 def _differing(source: Tensor, base: Tensor) -> Variant:
