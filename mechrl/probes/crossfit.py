@@ -46,12 +46,15 @@ class Task:
 
 
 class Folds:
-    """The batches of each fold. They are read once if they are small, and else for each pass."""
+    """The batches of each fold. They are read once if they are small, and else for each pass.
 
-    def __init__(self, features: Features, split: Split) -> None:
+    A caller that makes only one pass is faster if it does not `keep` them.
+    """
+
+    def __init__(self, features: Features, split: Split, keep: bool = True) -> None:
         self._features, self._split = features, split
-        is_small = sum(map(len, split.folds)) * features.width <= KEPT_ENTRIES
-        self._kept = [list(features.batches(fold)) for fold in split.folds] if is_small else None
+        keep &= sum(map(len, split.folds)) * features.width <= KEPT_ENTRIES
+        self._kept = [list(features.batches(fold)) for fold in split.folds] if keep else None
 
     def of(self, fold: int) -> Iterator[tuple[Samples, Matrix]]:
         kept = self._kept

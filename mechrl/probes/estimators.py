@@ -48,7 +48,7 @@ class RidgeProbe(RegressorMixin, ProbeEstimator):  # type: ignore[misc]
         features, y = self._read(X, y, y_numeric=True)
         labels = torch.from_numpy(y.astype(float, order="C")).view(len(y), -1)
         centre, scale = labels.mean(0), torch.ones(features.width).double()
-        folds = Folds(features, self._split(len(y), groups, tuned=self.alpha is None))
+        folds = Folds(features, self._split(len(y), groups, tuned=self.alpha is None), keep=False)
         moments = folds.moments(labels - centre)
         total = sum(moments[1:], moments[0])
 

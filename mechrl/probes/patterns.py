@@ -11,8 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechrl.core.direction import Direction
-from mechrl.engine.moments import mean_and_spread
-from mechrl.probes.features import Features, Samples
+from mechrl.probes.features import ROWS_FOR_ORIGIN, Features, Samples
 from mechrl.probes.labels import Concept, one_concept
 from mechrl.rollouts.rollout import Rollout
 
@@ -25,9 +24,25 @@ def cav(rollout: Rollout, site: str, concept: Any) -> Direction:
     """
     features, label = Features.of(rollout, site), as_one_column(one_concept(rollout, concept))
     samples = (~label.isnan()).nonzero()[:, 0]
-    mean, spread = mean_and_spread(x for _, x in features.batches(samples))
-    vector = pattern(features, samples, standardised(label[:, None]), mean)
+    vector, spread = _pattern_and_spread(features, samples, standardised(label[:, None]))
     return Direction.along(site, vector.view(features.shape).float(), spread)
+
+
+@torch.no_grad()
+def _pattern_and_spread(
+    features: Features, samples: Samples, label: Float[Tensor, "sample label"]
+) -> tuple[Float[Tensor, " feature"], float]:
+    """Both from one pass. The label sums to zero over `samples`, so a rough mean is enough."""
+    few = features.take(samples[:: max(len(samples) // ROWS_FOR_ORIGIN, 1)])
+    rough = few[0] + (few - few[0]).mean(0)  # Exact for a feature that is constant.
+    with_ones = torch.cat([label, torch.ones_like(label)], dim=1).to(few)
+    sums, squares = torch.zeros(2, features.width, dtype=torch.float64), 0.0
+    for part, x in features.batches(samples):
+        sums += with_ones[part].T @ x.sub_(rough)
+        squares += float(x.square_().sum())
+    features.require_finite(sums)
+    vector, shift = sums / len(samples)
+    return vector, max(squares / len(samples) - float(shift.square().sum()), 0.0) ** 0.5
 
 
 def pattern(
