@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, TypedDict
 
 import numpy as np
@@ -139,13 +140,14 @@ def _settle(agent: Agent, env: Env, given: int | None) -> int:
 class _Run:
     """One branch from one state. `actions` begins at the change, and `later` at the first decision.
 
-    Each step of `later` is the columns of all the runs that were going, and this one's row in them.
+    `first` and each step of `later` are the columns of all the runs that were going, and this one's
+    row in them.
     """
 
     episode: Episode
-    actions: list[Tensor] = field(default_factory=list)
+    actions: list[np.ndarray] = field(default_factory=list)
     frames: list[dict[str, Box]] = field(default_factory=list)
-    first: dict[str, Tensor] | None = None
+    first: tuple[dict[str, Tensor], int] | None = None
     later: list[tuple[dict[str, np.ndarray], int]] = field(default_factory=list)
     state_after: bytes | None = None
     checksum: int = 0
@@ -153,10 +155,11 @@ class _Run:
 
 def _is_usable(runs: Sequence[_Run], left_out: Counter[str]) -> bool:
     untouched, changed = runs[:2]
-    if any(run.first is None for run in runs):
+    firsts = [run.first for run in runs if run.first]
+    if len(firsts) < len(runs):
         left_out["The episode ended before the agent saw the change."] += 1
         return False
-    seen = [[x for n, x in (run.first or {}).items() if n.startswith("obs")] for run in runs[:2]]
+    seen = ([x[row] for n, x in own.items() if n.startswith("obs")] for own, row in firsts[:2])
     is_back = changed.state_after is not None and changed.state_after == untouched.state_after
     if is_back and all(map(torch.equal, *seen)):
         left_out["The game undid the change before the agent saw it."] += 1
@@ -244,8 +247,9 @@ class _Stage:
                 run.frames.append(self._locate(self.player.env_of(run.episode)))
             led = [run for run in going if step < min(follows, len(scripts.get(run, ())))]
             if led:
-                self._advance(led, step, torch.stack([scripts[run][step] for run in led]))
-            if free := [run for run in going if run not in led]:
+                forced = np.array([scripts[run][step] for run in led])
+                self._advance(led, step, torch.from_numpy(forced))
+            if free := [run for run in going if len(run.actions) == step]:
                 self._advance(free, step, None)
             for run in going if compared and step + 1 == max(self.settle, 1) else ():
                 run.state_after = game_state(self.player.env_of(run.episode))
@@ -255,7 +259,7 @@ class _Stage:
 
     def _advance(self, runs: Sequence[_Run], step: int, forced: Tensor | None) -> None:
         tick = self.player.advance([run.episode for run in runs], forced)
-        for run, action in zip(runs, tick.actions, strict=True):
+        for run, action in zip(runs, tick.actions.numpy(), strict=True):
             run.actions.append(action)
         for run, reward in zip(runs, tick.rewards, strict=True) if self.is_in_doubt else ():
             run.checksum = checksum((run.episode.now().obs, reward), run.checksum)
@@ -268,8 +272,9 @@ class _Stage:
         self._trees = {name: skeleton(name, x) for name, x in given.items() if x is not None}
         small = [name for name in columns if name.startswith(("actions", "rewards", "concepts/"))]
         later = {name: columns[name].float().numpy() for name in small}
+        first = None if runs[0].first else tree.map_leaves(Tensor.clone, columns)
         for row, run in enumerate(runs):
-            run.first = run.first or {name: x[row : row + 1].clone() for name, x in columns.items()}
+            run.first = run.first if first is None else (first, row)
             run.later.append((later, row))
 
     def gather(self, runs: Sequence[_Run]) -> Branch:
@@ -280,7 +285,9 @@ class _Stage:
                 steps[: len(values)] = values
             return torch.from_numpy(padded)
 
-        columns = tree.concatenate([run.first for run in runs])
+        batches = groupby((run.first for run in runs if run.first), lambda first: id(first[0]))
+        places = (zip(*batch, strict=True) for _, batch in batches)
+        columns = tree.concatenate([tree.take(own[0], list(rows)) for own, rows in places])
         first = Rollout(columns, self._trees, self.keep.settings(), self.player.agent)
         frames = zip(*(run.frames for run in runs), strict=True)
         later = {name.removeprefix("concepts/"): over_time(name) for name in runs[0].later[0][0]}

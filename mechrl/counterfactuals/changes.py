@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -73,7 +74,11 @@ class Change:
         return Change(f"{self.name} + {other.name}", both)
 
     def _write(self, game: Any, rng: np.random.Generator) -> None:
-        self.write(*(game, rng)[: 1 + wants_second_argument(self.write)])
+        self.write(*(game, rng)[: 1 + self._takes_rng])
+
+    @cached_property
+    def _takes_rng(self) -> bool:
+        return wants_second_argument(self.write)
 
 
 def as_change(change: Change | Callable[..., Any]) -> Change:

@@ -47,11 +47,11 @@ class Brancher(Player):
         episode.now = lambda: moment  # Verifying steps a game that may reuse its buffer.
         memory = tree.take(self._states, [episode.slot])
         game = snapshot(self.env_of(episode), state=memory, verify=verify)
-        return Saved(episode.index, episode.step, game, moment, copy.deepcopy(episode.generator))
+        return Saved(episode.index, episode.step, game, moment, _copy_of(episode.generator))
 
     def resume(self, saved: Saved, luck: np.random.Generator | None = None) -> Episode:
         """Go on from `saved` as the episode itself would have, or with other `luck`."""
-        slot, generator = self._free_slots.pop(), copy.deepcopy(saved.generator)
+        slot, generator = self._free_slots.pop(), _copy_of(saved.generator)
         _, memory = restore(self.pool[slot], saved.game)
         self._write_states([slot], memory)
         if luck is not None:
@@ -61,6 +61,14 @@ class Brancher(Player):
             Episode(saved.episode, slot, generator, lambda: saved.moment, saved.step)
         )
         return self.running[-1]
+
+
+def _copy_of(generator: np.random.Generator) -> np.random.Generator:
+    """Several times quicker than `deepcopy`, which first draws a seed from the system."""
+    bits = generator.bit_generator
+    copied = type(bits)(copy.copy(bits.seed_seq))  # type: ignore[arg-type]
+    copied.state = bits.state
+    return np.random.Generator(copied)
 
 
 def reseed(env: Env, luck: np.random.Generator) -> None:

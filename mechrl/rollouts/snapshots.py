@@ -34,6 +34,7 @@ SETUP = frozenset(
     {"render", "render_mode", "metadata", "spec", "_cached_spec", "_saved_kwargs"}
     | {"_ezpickle_args", "_ezpickle_kwargs"}
 )
+PLAIN = frozenset({str, int, float, bool, bytes, tuple, list, dict, type(None)})
 UNCOPYABLE = (TypeError, ValueError, AttributeError, pickle.PicklingError)
 # A restore asks the same about hundreds of attributes.
 _by_type: Callable[[Any], Callable[[type], bool]] = lru_cache(maxsize=1024)
@@ -124,10 +125,11 @@ def layers_of(env: Any) -> list[Any]:
             "Make one with mechrl.make_env(id)."
         )
     layers = [env]
-    while inner := [
-        x for x in map(vars(layers[-1]).get, HOLD_THE_NEXT_LAYER) if _is_environment(type(x))
-    ]:
-        layers.append(inner[0])
+    for layer in layers:
+        for inner in map(vars(layer).get, HOLD_THE_NEXT_LAYER):
+            if inner is not None and _is_environment(type(inner)):
+                layers.append(inner)
+                break
     return layers
 
 
@@ -231,6 +233,8 @@ class _Writer(pickle.Pickler):
         self._places = {id(layer): -1 - place for place, layer in enumerate(layers)}
 
     def persistent_id(self, value: Any) -> int | None:
+        if type(value) in PLAIN:  # Most of the values, so they are let through first.
+            return None
         if isinstance(value, NEVER_COPIED) and id(value) not in self._places:
             self._places[id(value)] = len(self.shared)
             self.shared.append(value)
@@ -239,6 +243,8 @@ class _Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, gym.utils.EzPickle):
             raise TypeError(f"a copy of its {type(value).__name__} would start afresh")
+        if type(value) is np.random.PCG64:  # Its own way first draws a seed from the system.
+            return np.random.PCG64, (value.seed_seq,), value.state
         base = value.base if type(value) is np.ndarray and not self.fast else None
         if type(base) is np.ndarray and base.flags.forc and not base.dtype.hasobject:
             # A view stays one, so that a write to it still shows in its array.
