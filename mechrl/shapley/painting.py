@@ -62,15 +62,17 @@ def removal(
     masker = Masker(question, fill=fill)
     size = len(question) * len(names) * masker.size[0] * masker.size[1]
     require_memory(2 * size, "The objects' masks", "Explain fewer rows at a time.")
-    masks = torch.stack([object_masks(masker, *each) for each in objects.items()], dim=1)
+    each = [object_masks(masker, name, given) for name, given in objects.items()]
+    is_shared = not any(masks.stride(0) for masks in each)  # Then one row's masks serve for all.
+    masks = torch.stack([masks[:1] if is_shared else masks for masks in each], dim=1)
     actual, measures = subject.quantity(question.inputs), _measures(subject)
 
     def game(block: slice, present: Present) -> Worths:
-        own, present = masks[block].flatten(2).float(), present.float()
+        own, present = (masks if is_shared else masks[block]).flatten(2).float(), present.float()
         # Where two boxes overlap, the object that is present keeps its pixels.
         painted = ((1 - present) @ own > 0) & (present @ own == 0)
         part = masker
-        if len(own) < len(masks):
+        if block.stop - block.start < len(question):
             asked = Question(agent, question.inputs[block], None, targets.value)
             part = Masker(asked, fill=masker.fill(block))
         effects = part.effects_on(painted.unflatten(2, masker.size), measures)
