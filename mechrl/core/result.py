@@ -46,7 +46,9 @@ class Result(Stored, ABC):
             )
         with replacing(path) as temporary:
             if suffix == ".csv":
-                self.to_frame().map(_as_text).rename(columns=_as_text).to_csv(temporary, index=False)
+                self.to_frame().map(_as_text).rename(columns=_as_text).to_csv(
+                    temporary, index=False
+                )
             elif suffix == ".html":
                 from mechrl.core.charts import standalone_page
 
