@@ -24,6 +24,7 @@ Labels: TypeAlias = Callable[[Env], Labeller | None]
 STEPS_COMPARED, FREE_STEPS = 64, 4
 # The jobs whose opening this process has played as their sender did.
 _CHECKED: set[uuid.UUID] = set()
+_THIS_PROCESS = uuid.uuid4()
 
 
 class _Opening(NamedTuple):
@@ -85,9 +86,11 @@ class _Portable(Generic[Part, Done]):
     registration: EnvSpec | None
     expected: _Opening
     job: uuid.UUID = field(default_factory=uuid.uuid4)
+    sender: uuid.UUID = field(default_factory=lambda: _THIS_PROCESS)
 
     def __call__(self, parts: Sequence[Part]) -> Iterator[Done]:
-        if self.registration is not None:
+        # With a backend of threads, this is the user's own registry.
+        if self.registration is not None and self.sender != _THIS_PROCESS:
             gym.registry[self.registration.id] = self.registration
         if self.job not in _CHECKED:
             self._require_same_opening()

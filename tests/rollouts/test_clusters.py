@@ -303,3 +303,11 @@ def test_ray_loses_nothing_with_a_worker(tmp_path):
     command = [*isolated, sys.executable, "-m", "tests.support.clusters", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True, timeout=900)
     assert (tmp_path / "killed").exists()
+
+
+def test_workers_in_this_process_leave_its_registry_alone():
+    before = gym.registry["CartPole-v1"]
+    agent = mechrl.wrap(torch.nn.Linear(4, 2), torch.zeros(1, 4))
+    with joblib.parallel_config(backend="threading"):
+        mechrl.evaluate(agent, "CartPole-v1", 4, envs=1, n_jobs=2)
+    assert gym.registry["CartPole-v1"] is before

@@ -97,7 +97,7 @@ class Encoder(nn.Module):
         self.actor, self.critic = nn.Linear(8, 2), nn.Linear(8, 1)
 
     def forward(self, x):
-        padding = (torch.arange(x.shape[1]) == x.shape[1] - 1).expand(x.shape)
+        padding = (torch.arange(x.shape[1], device=x.device) == x.shape[1] - 1).expand(x.shape)
         tokens = self.embed(x[..., None] if self.batch_first else x.T[..., None])
         x = self.encoder(tokens, src_key_padding_mask=padding).mean(int(self.batch_first))
         return self.actor(x), self.critic(x)
