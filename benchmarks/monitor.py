@@ -8,7 +8,6 @@ of the time inside its callback, over the rest of `learn`.
 
 import re
 import sys
-import tempfile
 import time
 from functools import partial
 
@@ -17,6 +16,7 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import mechrl
+from benchmarks.job import scratch
 from benchmarks.timing import describe_machine
 from mechrl.training import MonitorCallback, pacing
 
@@ -32,7 +32,7 @@ def normalised():
 
 
 def logged():
-    return PPO("MlpPolicy", "CartPole-v1", tensorboard_log=tempfile.mkdtemp(), seed=0)
+    return PPO("MlpPolicy", "CartPole-v1", tensorboard_log=str(scratch("runs")), seed=0)
 
 
 RUNS = {

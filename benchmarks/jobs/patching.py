@@ -8,6 +8,7 @@ from sklearn.tree import DecisionTreeClassifier
 import mechrl
 from benchmarks import networks
 from benchmarks.job import Peer, Race, job
+from benchmarks.jobs._maps import first_logit
 from benchmarks.jobs._policies import (
     EPISODE,
     HIDDEN,
@@ -25,10 +26,6 @@ from benchmarks.jobs._policies import (
     watched,
 )
 from mechrl import patching
-
-
-def first_logit(output):
-    return output.logits[:, 0]
 
 
 @job("patching.pairs_by_action")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import mechrl
-from benchmarks.job import Peer, Race, job
+from benchmarks.job import Peer, Race, job, scratch
 from benchmarks.networks import unseen_mlp
 from mechrl import sae
 
@@ -134,7 +134,7 @@ job("sae.evaluate")(lambda scale: judged(sae.evaluate, scale, episodes=4 * scale
 
 @job("sae.load")
 def load(scale):
-    folder = tempfile.TemporaryDirectory()
+    folder = scratch("dictionary")
     x = torch.randn(256, 256)
-    sae.train(x, features=1024 * scale, samples=1, batch_size=1, **QUIET).save_saelens(folder.name)
-    return Race("1,024 features, in SAELens's format", lambda: sae.load(folder.name))
+    sae.train(x, features=1024 * scale, samples=1, batch_size=1, **QUIET).save_saelens(folder)
+    return Race("1,024 features, in SAELens's format", lambda: sae.load(folder))

@@ -36,20 +36,27 @@ def fit_ridge(
     )
     paths = [solve(total - fold, scale, penalties) for fold in folds]
     losses = [fold.squared_error(*path) for fold, path in zip(folds, paths, strict=True)]
-    chosen, bold = (choose_penalties(torch.stack(losses), bold) for bold in (False, True))
+    by_fold = torch.stack(losses)
+    chosen, bold = choose_penalties(by_fold), choose_penalties(by_fold, bold=True)[:-1]
     if refit is not None:
         chosen[-1, refit:] = chosen[-1, 0]
     needed, among_needed = chosen[-1].unique(return_inverse=True)
-    paths.append(solve(total, scale, penalties[needed]))
-    labels = torch.arange(len(total.y))
+    whole = solve(total, scale, penalties[needed])
+    return Models(
+        *_picked([*paths, whole], [*chosen[:-1], among_needed]),
+        penalties[chosen],
+        bold=Models(*_picked(paths, list(bold)), penalties[bold]),
+    )
 
-    def picked(picks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        weights = [path[0][pick, :, labels] for path, pick in zip(paths, picks, strict=False)]
-        bias = [path[1][pick, labels] for path, pick in zip(paths, picks, strict=False)]
-        return torch.stack(weights)[:, :, None], torch.stack(bias)[:, :, None]
 
-    bolder = Models(*picked(list(bold[:-1])), penalties[bold[:-1]])
-    return Models(*picked([*chosen[:-1], among_needed]), penalties[chosen], bolder)
+def _picked(
+    paths: Sequence[tuple[Tensor, Tensor]], picks: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """From each path, the weights and biases at the penalty that is picked for each label."""
+    labels = torch.arange(len(picks[0]))
+    weights = [path[0][pick, :, labels] for path, pick in zip(paths, picks, strict=True)]
+    bias = [path[1][pick, labels] for path, pick in zip(paths, picks, strict=True)]
+    return torch.stack(weights)[:, :, None], torch.stack(bias)[:, :, None]
 
 
 def solve(

@@ -9,6 +9,7 @@ from time import perf_counter
 import numpy as np
 import torch
 
+from mechrl.core.generators import forked_python_and_numpy
 from mechrl.core.step import forked_random_state
 
 
@@ -49,13 +50,11 @@ class Pacer:
 
         mechrl draws from none of them, but an environment or a concept's function may.
         """
-        start, python, numpy = perf_counter(), random.getstate(), np.random.get_state()
+        start = perf_counter()
         try:
-            random.seed(self._seed)
-            np.random.seed(self._seed % 2**32)
-            with forked_random_state(self.device, seed=self._seed):
+            with forked_python_and_numpy(), forked_random_state(self.device, seed=self._seed):
+                random.seed(self._seed)
+                np.random.seed(self._seed % 2**32)
                 yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
             self.spent += perf_counter() - start

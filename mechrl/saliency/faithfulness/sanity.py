@@ -1,18 +1,17 @@
 """The sanity check of Adebayo et al. (2018): a map of the agent must change when its weights do."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechrl.core.agent import Agent
 from mechrl.core.errors import NotApplicableError
+from mechrl.core.generators import forked_python_and_numpy
 from mechrl.core.intervals import Estimate
 from mechrl.core.result import Result
 from mechrl.core.tree import Tree
@@ -113,13 +112,9 @@ def sanity_check(
 @contextmanager
 def _same_noise() -> Iterator[None]:
     """Rewinds the global generators, or a method's own noise would pass for an effect of weights."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    with forked_python_and_numpy(), torch.random.fork_rng(gpus):
+        yield
 
 
 class RankCorrelation:
